@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CONDA := $(shell command -v micromamba || command -v conda)
+
+.PHONY: demo test lint bench format servers
+
+demo: .venv/.runtime
+	@$(BIN)/python examples/demo.py
+
+test: lint servers
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev servers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+servers:
+ifneq ($(CONDA),)
+	@test -x .servers/bin/weed || $(CONDA) create --quiet --yes --prefix $(CURDIR)/.servers \
+		--override-channels --channel conda-forge redis-server seaweedfs postgresql docker-compose
+endif
+
+.venv/.runtime: pyproject.toml constraints.txt
+	@echo "Installing into .venv. The first time, this takes a few minutes."
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	$(PIP) --editable '.[dev]'
+	@touch $@

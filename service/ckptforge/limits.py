@@ -1,0 +1,25 @@
+"""Caps on what an input may claim. Each is well above what real models need; past one comes `limit_exceeded`."""
+
+from ckptforge.errors import ConversionError
+
+HEADER_BYTES = 100 * 2**20  # a safetensors header or a zip directory
+PICKLE_BYTES = 256 * 2**20
+PICKLE_OBJECTS = 20_000_000
+JSON_BYTES = 256 * 2**20  # a side file or index that has to be parsed
+NESTING = 64
+DIMENSIONS = 16
+TENSORS = 500_000
+RECIPE_BYTES = 2**20
+RECIPE_VALUES = 100_000
+STEPS = 100
+PATTERN_LENGTH = 2_000
+PATTERN_REPEATS = 100_000  # the product of a pattern's counted repeats, which are expanded when it is compiled
+PATTERN_SECONDS = 5.0  # for one pattern over all names
+OUTPUT_BYTES = 16 * 2**40
+OUTPUT_FILES = 10_000
+WHOLE_TENSOR_BYTES = 64 * 2**30  # memory for one piece that cannot be streamed
+
+
+def require_within(amount: int, limit: int, what: str) -> None:
+    if amount > limit:
+        raise ConversionError("limit_exceeded", f"{what} is {amount:,}, over the limit of {limit:,}.")

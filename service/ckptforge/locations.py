@@ -1,0 +1,76 @@
+"""Locations as strings: an absolute path, `s3://bucket/key` or `hf://owner/name[@revision]/path`."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from ckptforge.errors import ConversionError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_BUCKET = re.compile(r"[A-Za-z0-9._-]{1,255}")
+
+
+def normalize(location: str) -> str:
+    """The one spelling of a location. Relative paths start at the working directory."""
+    if not location.strip():
+        raise ConversionError("invalid_recipe", "A location is empty.")
+    if len(location) > 4096 or re.search("[\x00-\x1f\ud800-\udfff]", location):
+        raise ConversionError("invalid_recipe", f"{location[:200]!r} is too long or holds a control character.")
+    url = _URL.fullmatch(location)
+    if not url:
+        return _absolute(location)
+    scheme, rest = url[1].lower(), url[2]
+    if scheme == "file":
+        path = rest.removeprefix("localhost")
+        if not path.startswith("/"):
+            raise ConversionError("invalid_recipe", "A file:// location needs an absolute path: file:///data/run.")
+        return normalize(unquote(path))
+    # Neither message repeats the location, which may hold credentials.
+    if scheme not in ("s3", "hf"):
+        raise ConversionError("invalid_recipe", f"{scheme}:// is not supported. Use a path, s3:// or hf://.")
+    segments = rest.rstrip("/").split("/")
+    if not _BUCKET.fullmatch(segments[0]):
+        what = "bucket" if scheme == "s3" else "owner"
+        message = f"{scheme}:// must be followed by a {what} name. Credentials belong in the environment."
+        raise ConversionError("invalid_recipe", message)
+    if {"", ".", ".."} & set(segments):
+        raise ConversionError("invalid_recipe", f"{location} holds an empty, '.' or '..' segment.")
+    if scheme == "hf" and len(segments) < 2:
+        raise ConversionError("invalid_recipe", f"{location} must name a repository as hf://owner/name.")
+    return f"{scheme}://{'/'.join(segments)}"
+
+
+def _absolute(path: str) -> str:
+    expanded = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    # After a link, ".." means the parent of its target, which only the file system knows.
+    return os.path.realpath(expanded) if ".." in expanded.parts else "/" + str(expanded).lstrip("/")
+
+
+def scheme(uri: str) -> str:
+    return "file" if uri.startswith("/") else uri.partition("://")[0]
+
+
+def join(uri: str, name: str) -> str:
+    return f"{uri.rstrip('/')}/{name}"
+
+
+def name(uri: str) -> str:
+    return uri.rpartition("/")[2]
+
+
+def parent(uri: str) -> str | None:
+    """The folder above; None at the top of a file system, bucket or repository."""
+    top_depth = {"file": 0, "s3": 2, "hf": 3}[scheme(uri)]
+    if uri == "/" or uri.count("/") <= top_depth:
+        return None
+    return uri.rpartition("/")[0] or "/"
+
+
+def real(uri: str) -> str:
+    """The location with every link followed."""
+    return os.path.realpath(uri) if scheme(uri) == "file" else uri
+
+
+def is_within(uri: str, folder: str) -> bool:
+    return uri == folder or uri.startswith(folder if folder.endswith("/") else folder + "/")

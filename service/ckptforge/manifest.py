@@ -1,0 +1,126 @@
+"""The record that marks an output as finished, and the plan that a dry run gives instead."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ckptforge.errors import ConversionError
+from ckptforge.text import parse_json_object
+from ckptforge.version import __version__
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "ckptforge.json"
+
+
+def manifest_name(single_file: str | None) -> str:
+    return f"{single_file}.{MANIFEST_NAME}" if single_file else MANIFEST_NAME
+
+
+class Record(BaseModel):
+    """Keys that a later release adds are kept, not refused."""
+
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+
+class SourceFile(Record):
+    uri: str
+    size: int
+    version: str
+    """An ETag, a modification time in nanoseconds, or a Hub commit."""
+
+
+class PlannedFile(Record):
+    name: str
+    size: int
+
+
+class WrittenFile(PlannedFile):
+    sha256: str
+
+
+class StepReport(Record):
+    """What one step did. In the lists of names, layer numbers are folded."""
+
+    op: str
+    summary: str
+    added: list[str] = Field(default_factory=list)
+    removed: list[str] = Field(default_factory=list)
+    changed: list[str] = Field(default_factory=list)
+    renamed: list[str] = Field(default_factory=list)
+    files: list[str] = Field(default_factory=list)
+    """Side files that it changed."""
+    details: dict[str, Any] = Field(default_factory=dict)
+
+
+class LineageEntry(Record):
+    op: Literal["merge_lora", "unmerge_lora"]
+    sha256: str
+    """Of the adapter's content, wherever and however it was stored."""
+    adapter: str
+    scale: float = 1.0
+
+
+class ModelSummary(Record):
+    tensors: int
+    parameters: int
+    bytes_by_dtype: dict[str, int]
+    bytes_by_module: dict[str, int]
+
+
+class Stats(Record):
+    bytes_read: int
+    bytes_written: int
+    seconds: float
+    peak_memory: int
+    """The most resident memory that the process has held, in bytes."""
+    device: str
+
+
+class Estimate(Record):
+    bytes_read: int
+    bytes_written: int
+    peak_memory: int
+
+
+class Outcome(Record):
+    format_version: int = FORMAT_VERSION
+    tool_version: str = __version__
+    recipe: dict[str, Any]
+    """With defaults and the resolved tag filled in."""
+    source_format: str
+    sources: list[SourceFile]
+    steps: list[StepReport]
+    lineage: list[LineageEntry]
+    warnings: list[str]
+    model: ModelSummary
+
+
+class Plan(Outcome):
+    """What a conversion would do."""
+
+    dry_run: Literal[True] = True
+    files: list[PlannedFile]
+    stats: Estimate
+
+
+class Manifest(Outcome):
+    """What a conversion did."""
+
+    job_id: str | None = None
+    files: list[WrittenFile]
+    stats: Stats
+
+    @classmethod
+    def parse(cls, data: bytes, where: str) -> "Manifest":
+        document = parse_json_object(data, where)
+        version = document.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ConversionError("unsupported_format", f"{where} comes from a newer ckptforge. Upgrade to read it.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            raise ConversionError("corrupt_checkpoint", f"{where} is not a valid manifest: see {field}.") from error
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"

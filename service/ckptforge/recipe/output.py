@@ -1,0 +1,46 @@
+"""Where and how the result is written."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from ckptforge.recipe.fields import Dtype, Location, Model, Size
+
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
+
+
+def format_of_single_file(uri: str) -> str | None:
+    """The format that a location's ending names; None for a folder."""
+    return next((format for suffix, format in _FORMAT_BY_SUFFIX.items() if uri.rstrip("/").endswith(suffix)), None)
+
+
+class Output(Model):
+    """The result: a folder that loaders understand, or one file."""
+
+    uri: Location | None = None
+    """A folder, or one file ending in .safetensors, .pt, .pth or .bin. The service fills in {job_id}."""
+    format: Literal["safetensors", "torch", "peft"] = "safetensors"
+    """safetensors files, one torch state dict, or only the adapter as PEFT saves it."""
+    dtype: Dtype | None = None
+    """For floats only; a cast step wins. Default: as stored."""
+    max_shard_size: Size | None = 5_000_000_000
+    """The size at which safetensors output is split; null for one file."""
+    if_exists: Literal["error", "replace"] = "error"
+    """`replace` replaces only an earlier ckptforge output."""
+    copy_code: bool = False
+    """Also copy the Python files that the config's auto_map needs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _format_follows_file_name(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "format" not in value and value.get("uri"):
+            return {**value, "format": format_of_single_file(str(value["uri"])) or "safetensors"}
+        return value
+
+    @model_validator(mode="after")
+    def _agrees_with_itself(self) -> Self:
+        if self.uri and self.uri.lower().startswith("hf://"):
+            raise ValueError("hf:// is read-only; write to a path or s3://")
+        if self.uri and format_of_single_file(self.uri) not in (None, self.format):
+            raise ValueError(f"the file name {self.uri} contradicts format {self.format}")
+        return self

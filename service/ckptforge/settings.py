@@ -1,0 +1,131 @@
+"""The `CKPTFORGE_*` environment variables."""
+
+import base64
+import binascii
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+
+from ckptforge import locations
+from ckptforge.errors import ConversionError
+from ckptforge.recipe.fields import Location, Size
+from ckptforge.storage import Storage
+from ckptforge.storage.roots import Roots
+
+PREFIX = "CKPTFORGE_"
+_LEAST_BUDGET = 4096
+
+
+def _items(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _default_home() -> Path:
+    if sys.platform == "darwin":
+        return Path.home() / "Library/Application Support/ckptforge"
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptforge"
+
+
+_Words = Annotated[list[str], BeforeValidator(_items)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    home: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=_default_home
+    )
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    output_root: Location | None = None
+    read_roots: _Words | None = None
+    write_roots: _Words | None = None
+    api_keys: Annotated[list[SecretStr], BeforeValidator(_items)] = Field(default_factory=list)
+    webhook_secret: SecretStr | None = None
+    webhook_hosts: _Words = Field(default_factory=list)
+    s3_public_url: str | None = None
+    memory_budget: Size = Field(128 * 2**20, ge=_LEAST_BUDGET)
+    lease_seconds: float = Field(30, ge=1, le=86_400)
+    max_attempts: int = Field(3, ge=1, le=100)
+    retry_seconds: float = Field(5, ge=0, le=86_400)
+    timeout_seconds: float = Field(86_400, gt=0, le=10**8)
+    max_queued: int = Field(10_000, ge=1)
+    retention_days: float = Field(90, gt=0, le=36_500)
+    log_format: Literal["text", "json"] = "text"
+    working_directory: Path = Field(default_factory=Path.cwd)
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+        given = {name: environment.get(PREFIX + name.upper(), "").strip() for name in cls.model_fields}
+        return cls.checked({name: value for name, value in given.items() if value})
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            settings = cls.model_validate(values)
+        except ValidationError as error:
+            finding = error.errors()[0]
+            message = f"{PREFIX}{str(finding['loc'][0]).upper()}: {finding['msg'].removeprefix('Value error, ')}."
+            raise ConversionError("invalid_setting", message) from None
+        return settings
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _is_a_signing_key(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret:
+            signing_key(secret.get_secret_value())
+        return secret
+
+    @field_validator("read_roots", "write_roots")
+    @classmethod
+    def _are_locations(cls, roots: list[str] | None) -> list[str] | None:
+        try:
+            Roots("", roots or ())
+        except ConversionError as error:
+            raise ValueError(error.message.rstrip(".")) from error
+        return roots
+
+    @property
+    def outputs(self) -> str:
+        return locations.normalize(self.output_root or str(self.home / "outputs"))
+
+    @property
+    def database(self) -> str:
+        return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.home / 'ledger.db'}"
+
+    def storage(self) -> Storage:
+        """A job's storage, which keeps to the roots."""
+        own = [str(self.working_directory), self.outputs, "s3://"]
+        return Storage(
+            Roots(f"{PREFIX}READ_ROOTS", self.read_roots or [*own, "hf://"]),
+            Roots(f"{PREFIX}WRITE_ROOTS", [*self.write_roots, self.outputs] if self.write_roots else own),
+        )
+
+
+def signing_key(secret: str) -> bytes:
+    """The bytes of a Standard Webhooks secret."""
+    try:
+        key = base64.b64decode(secret.removeprefix("whsec_"), validate=True)
+    except (binascii.Error, ValueError):
+        key = b""
+    if not 24 <= len(key) <= 64:
+        raise ValueError("write whsec_ and then 24 to 64 bytes in base64, as from `openssl rand -base64 32`")
+    return key
+
+
+def memory_budget_or_default(budget: int | str | None) -> int:
+    budget = os.environ.get(f"{PREFIX}MEMORY_BUDGET") if budget is None else budget
+    return Settings.checked({} if budget in (None, "") else {"memory_budget": budget}).memory_budget

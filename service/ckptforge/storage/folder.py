@@ -1,0 +1,213 @@
+"""Files on a local or mounted disk."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+from ckptforge.errors import ConversionError
+from ckptforge.storage.store import Entry, Listing, Upload, WritableStore, source_changed
+
+STAGING_PREFIX = ".ckptforge-staging-"
+_BUFFERS_PER_CALL = 512  # below every system's IOV_MAX
+_WRITEBACK_BYTES = 32 * 2**20
+
+
+@contextmanager
+def _coded(action: str, path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"Could not {action} {path}: {error.strerror or error}."
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise ConversionError("access_denied", message) from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ConversionError("storage_error", f"{message} Free some space first.", retryable=False) from error
+        if error.errno in (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP):
+            raise ConversionError("invalid_recipe", message) from error
+        raise ConversionError("storage_error", message) from error
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    return Entry(path, status.st_size, str(status.st_mtime_ns))
+
+
+class FolderStore(WritableStore):
+    remote = False
+
+    def __init__(self) -> None:
+        self._syncer = ThreadPoolExecutor(1, "sync")
+
+    def stat(self, uri: str) -> Entry | None:
+        with _coded("read", uri), suppress(FileNotFoundError, NotADirectoryError):
+            status = Path(uri).stat()
+            return _entry(uri, status) if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def children(self, uri: str) -> Listing | None:
+        with _coded("list", uri), suppress(FileNotFoundError, NotADirectoryError):
+            listing = Listing({}, [])
+            for child in sorted(Path(uri).iterdir()):
+                with suppress(OSError):  # a broken link, or a file that has just gone
+                    status = child.stat()
+                    if stat.S_ISDIR(status.st_mode):
+                        listing.folders.append(child.name)
+                    elif stat.S_ISREG(status.st_mode):
+                        listing.files[child.name] = _entry(str(child), status)
+            return listing
+        return None
+
+    def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> None:
+        # Opened for each read, so that any number of ranks fits any limit on open files.
+        with _coded("read", entry.uri):
+            try:
+                descriptor = os.open(entry.uri, os.O_RDONLY | os.O_NONBLOCK)
+            except FileNotFoundError:
+                raise source_changed(entry.uri) from None
+            try:
+                whole = _read_fully(descriptor, offset, list(buffers))
+                if not whole or _entry(entry.uri, os.fstat(descriptor)) != entry:
+                    raise source_changed(entry.uri)
+            finally:
+                os.close(descriptor)
+
+    def begin(self, uri: str, size: int, attempt: str, memory: int) -> Upload:
+        return FolderUpload(uri, STAGING_PREFIX + attempt, self._syncer)
+
+    def abort(self, uri: str, upload_id: str) -> None:
+        staged = staged_path(uri, upload_id)
+        self.delete(str(staged))
+        self.remove_if_empty(str(staged.parent))
+
+    def resume(self, uri: str, upload_id: str) -> None:
+        """Complete an upload that another process wrote and synced, unless that process already has."""
+        with _coded("write", uri), suppress(FileNotFoundError):
+            staged_path(uri, upload_id).replace(uri)
+
+    def open_uploads(self, folder: str) -> list[tuple[str, str]]:
+        with _coded("list", folder):
+            staged = list(Path(folder).glob(f"{STAGING_PREFIX}*/*"))
+        return [(str(Path(folder, file.name)), file.parent.name) for file in staged]
+
+    def put(self, uri: str, data: bytes, *, only_new: bool = False) -> None:
+        path = Path(uri)
+        draft = path.with_name(f".ckptforge-{uuid4().hex}")
+        with _coded("write", uri):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("xb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if only_new:
+                    _rename_unless_taken(draft, path)
+                else:
+                    draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def delete(self, uri: str) -> None:
+        with _coded("remove", uri), suppress(NotADirectoryError):
+            Path(uri).unlink(missing_ok=True)
+
+    def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            Path(folder).rmdir()
+
+    def sync_folder(self, uri: str) -> None:
+        with _coded("write", uri):
+            descriptor = os.open(uri, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot
+                    raise
+            finally:
+                os.close(descriptor)
+
+
+def staged_path(uri: str, upload_id: str) -> Path:
+    """Staged files have their final names, in a hidden folder, so that a loader can try them there."""
+    if not upload_id.startswith(STAGING_PREFIX) or "/" in upload_id:
+        raise ConversionError("corrupt_checkpoint", f"The record of the upload of {uri} is damaged.")
+    path = Path(uri)
+    return path.parent / upload_id / path.name
+
+
+def _rename_unless_taken(draft: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(draft)
+    except OSError:  # the name is taken, or the file system has no links
+        if not os.path.lexists(path):
+            draft.replace(path)
+
+
+def _read_fully(descriptor: int, offset: int, buffers: list[memoryview]) -> bool:
+    first = 0
+    while first < len(buffers):
+        count = os.preadv(descriptor, buffers[first : first + _BUFFERS_PER_CALL], offset)
+        if not count:
+            return False
+        offset += count
+        while first < len(buffers) and count >= len(buffers[first]):
+            count -= len(buffers[first])
+            first += 1
+        if count:
+            buffers[first] = buffers[first][count:]
+    return True
+
+
+class FolderUpload(Upload):
+    def __init__(self, uri: str, upload_id: str, syncer: ThreadPoolExecutor) -> None:
+        self.uri, self.id = uri, upload_id
+        self._staged = staged_path(uri, upload_id)
+        self._syncer = syncer
+        self._descriptor: int | None = None
+        self._synced: Future[None] | None = None
+        self._written = self._flushed = 0
+        with _coded("write", uri):
+            self._staged.parent.mkdir(parents=True, exist_ok=True)
+            self._staged.touch(exist_ok=False)
+
+    def _open(self) -> int:
+        # Never with O_CREAT: an aborted upload must stay gone.
+        if self._descriptor is None:
+            self._descriptor = os.open(self._staged, os.O_WRONLY | os.O_NOFOLLOW)
+        return self._descriptor
+
+    def write(self, data: memoryview) -> None:
+        with _coded("write", self.uri):
+            descriptor = self._open()
+            self._written += len(data)
+            while data:
+                data = data[os.write(descriptor, data) :]
+            if self._written - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+                # Starts the disk on these pages now, so that the final sync has little left to wait for.
+                os.posix_fadvise(descriptor, self._flushed, self._written - self._flushed, os.POSIX_FADV_DONTNEED)
+                self._flushed = self._written
+
+    def finish(self) -> None:
+        self.stop()
+        self._synced = self._syncer.submit(self._sync)
+
+    def _sync(self) -> None:
+        with _coded("write", self.uri), self._staged.open("r+b") as file:
+            os.fsync(file.fileno())
+
+    def wait(self) -> None:
+        assert self._synced is not None
+        self._synced.result()
+
+    def complete(self) -> None:
+        with _coded("write", self.uri):
+            self._staged.replace(self.uri)
+
+    def stop(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with _coded("write", self.uri):
+                os.close(descriptor)

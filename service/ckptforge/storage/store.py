@@ -1,0 +1,98 @@
+"""What a place that holds files must be able to do. Faults leave a store as coded errors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptforge.errors import ConversionError
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One version of a file. Reading it fails with `source_changed` once the file is another."""
+
+    uri: str
+    size: int
+    version: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A folder's direct children, by name."""
+
+    files: dict[str, Entry]
+    folders: list[str]
+
+
+class Store(ABC):
+    remote: bool  # requests are slow, so they are joined and overlapped
+
+    @abstractmethod
+    def stat(self, uri: str) -> Entry | None:
+        """The file at `uri`; None for a folder or nothing."""
+
+    @abstractmethod
+    def children(self, uri: str) -> Listing | None:
+        """The folder at `uri`; None for a file or nothing."""
+
+    @abstractmethod
+    def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill each buffer in turn from one run of bytes. The caller keeps within the file and asks for some."""
+
+
+class Upload(ABC):
+    """A file being written in order. Nothing shows under its name until `complete`."""
+
+    uri: str
+    id: str  # lets another process abort it
+
+    @abstractmethod
+    def write(self, data: memoryview) -> None:
+        """Append. The buffer is the caller's again on return."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Say that all is written. It may still be on its way."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return once every byte is safely stored."""
+
+    @abstractmethod
+    def complete(self) -> None:
+        """Make the file appear. Fails if the upload was aborted."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Send nothing more, and let go of what this process holds for the upload."""
+
+
+class WritableStore(Store):
+    @abstractmethod
+    def begin(self, uri: str, size: int, attempt: str, memory: int) -> Upload:
+        """Open an upload of about `size` bytes. All uploads together buffer about `memory` bytes."""
+
+    @abstractmethod
+    def abort(self, uri: str, upload_id: str) -> None:
+        """Discard an upload so that it can never complete. Safe to repeat, and harmless once it has completed."""
+
+    @abstractmethod
+    def open_uploads(self, folder: str) -> list[tuple[str, str]]:
+        """The URI and id of unfinished uploads into a folder, where the store can list them."""
+
+    @abstractmethod
+    def put(self, uri: str, data: bytes, *, only_new: bool = False) -> None:
+        """Write a small file at once. With `only_new`, one that exists is left alone; read it back to know."""
+
+    @abstractmethod
+    def delete(self, uri: str) -> None:
+        """Remove a file if it exists."""
+
+    @abstractmethod
+    def sync_folder(self, uri: str) -> None:
+        """Make what was completed or deleted in a folder survive a power cut."""
+
+
+def source_changed(uri: str) -> ConversionError:
+    message = f"{uri} changed or vanished while it was being read. Convert again once nothing is writing to it."
+    return ConversionError("source_changed", message)

@@ -1,0 +1,87 @@
+"""Text as people save and type it, and phrases for messages."""
+
+import codecs
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from ckptforge.errors import ConversionError
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+
+
+def decode(data: bytes) -> str:
+    """Decode UTF-8, -16 or -32, with or without a byte order mark."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    return data.decode(json.detect_encoding(data))
+
+
+def parse_json_object(data: bytes, where: str) -> dict[str, Any]:
+    try:
+        document = json.loads(decode(data))
+    except RecursionError:
+        raise ConversionError("limit_exceeded", f"{where} is nested too deeply.") from None
+    except ValueError as error:
+        raise ConversionError("corrupt_checkpoint", f"{where} is not valid JSON: {error}.") from error
+    if not isinstance(document, dict):
+        raise ConversionError("corrupt_checkpoint", f"{where} must hold a JSON object.")
+    return document
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `1000`, `5GB` (decimal) or `5 GiB` (binary)."""
+    found = _SIZE.fullmatch(text.strip())
+    if not found:
+        raise ValueError(f"{text!r} is not a size; write it like 5GB or 512MiB")
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def group_by_layer(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group names that differ only by number, under a label such as `layers.{0..31}.mlp.weight`."""
+    families: dict[tuple[str, ...], list[str]] = {}
+    for name in names:
+        families.setdefault(tuple(_LAYER_NUMBER.split(name)), []).append(name)
+    groups = {}
+    for stems, members in families.items():
+        columns = zip(*(map(int, _LAYER_NUMBER.findall(name)) for name in members), strict=True)
+        numbers = [_number_range(sorted(set(column))) for column in columns]
+        label = "".join(stem + number for stem, number in zip(stems, [*numbers, ""], strict=True))
+        groups[members[0] if len(members) == 1 else label] = members
+    return groups
+
+
+def _number_range(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    return "{" + ",".join(map(str, numbers)) + "}"
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message. A few are spelled out; many have their layer numbers folded."""
+    labels = list(names)
+    if len(labels) > most:
+        labels = list(group_by_layer(labels))
+    return ", ".join(labels[:most]) + (f" and {len(labels) - most} more" if len(labels) > most else "")
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest candidate; empty if none is near."""
+    nearest = difflib.get_close_matches(word[:300], [name for name in candidates if len(name) <= 300][:5000], n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,76 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.servers import DUMMY_AWS, MissingProgram, PostgreSQL, Redis, SeaweedFS, free_port
+
+pytest.register_assert_rewrite("tests.support.checks")
+
+from tests.support.buckets import Prefix  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# No test may reach a real account or a developer's own service.
+for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFORGE_"))]:
+    del os.environ[name]
+os.environ.update(DUMMY_AWS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A missing server skips its tests on a developer's machine, and fails them in CI."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(MissingProgram) and os.environ.get("CI") != "true":
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: {call.excinfo.value}")
+    return report
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    with SeaweedFS() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture
+def redis():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(seaweedfs, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", seaweedfs.url)
+    return Prefix(seaweedfs.client)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Call with a public model's name for its `hf://` location. Skips the test where the Hub does not serve it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    def locate(name):
+        try:
+            get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=10)
+        except Exception as error:
+            pytest.skip(f"{name} is out of reach on the Hub: {type(error).__name__}")
+        return f"hf://{name}"
+
+    return locate

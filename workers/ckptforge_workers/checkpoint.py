@@ -1,0 +1,101 @@
+"""Named lazy tensors with their side files: what readers make, steps change and writers write."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from ckptforge.errors import ConversionError
+from ckptforge.manifest import LineageEntry
+from ckptforge.recipe.source import Source
+from ckptforge.storage import File, Folder
+from ckptforge.text import parse_json_object
+from ckptforge_workers.tensors import LazyTensor
+
+CONFIG = "config.json"
+Json = dict[str, Any]
+SideFile = File | bytes
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a reader learned beyond the tensors."""
+
+    source: Source  # with the tag, key and checkpoint number that were chosen
+    format: str
+    facts: Mapping[str, int | str] = field(default_factory=dict)  # stage, ranks, step and the like
+    folders: tuple[Folder, ...] = ()  # where side files are looked for, nearest first
+    trained_dtype: torch.dtype | None = None
+    frozen_excluded: bool = False  # saved without its frozen tensors, and nothing has supplied them
+    warnings: tuple[str, ...] = ()
+
+    def beside(self, name: str) -> File | None:
+        """A file next to the weights, whether or not it is one that comes along."""
+        return next(filter(None, (folder.file(name) for folder in self.folders)), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Never changed in place: each `with_` method returns a new one."""
+
+    tensors: Mapping[str, LazyTensor]
+    origin: Origin
+    files: Mapping[str, SideFile] = field(default_factory=dict)
+    lineage: tuple[LineageEntry, ...] = ()
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """config.json, for reading; empty when there is none. To change it, use `json` and `with_json`."""
+        return self.json(CONFIG) or {}
+
+    def json(self, name: str) -> Json | None:
+        """A side file, parsed afresh, so that the caller may edit it."""
+        file = self.files.get(name)
+        if file is None:
+            return None
+        return file.read_json() if isinstance(file, File) else parse_json_object(file, name)
+
+    def with_json(self, name: str, document: Json) -> Self:
+        if document == self.json(name):
+            return self
+        return self.with_files({name: dump_json(document)})
+
+    def with_files(self, files: Mapping[str, SideFile]) -> Self:
+        """These side files, added to the others or in their place."""
+        return replace(self, files={**self.files, **files})
+
+    def with_tensors(self, tensors: Mapping[str, LazyTensor] | Iterable[tuple[str, LazyTensor]]) -> Self:
+        """Exactly these tensors. Two under one name are refused."""
+        named: dict[str, LazyTensor] = {}
+        for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
+            if name in named:
+                raise ConversionError("invalid_recipe", f"Two tensors would be named {name}.")
+            named[name] = tensor
+        return replace(self, tensors=named)
+
+    def with_changed(self, names: Iterable[str], change: Callable[[LazyTensor], LazyTensor]) -> Self:
+        """Apply `change` to the named tensors. Those that were tied to each other stay tied."""
+        names = list(names)
+        changed = {tensor: change(tensor) for tensor in dict.fromkeys(self.tensors[name] for name in names)}
+        return self.with_tensors({**self.tensors, **{name: changed[self.tensors[name]] for name in names}})
+
+    def ties(self) -> list[list[str]]:
+        """Groups of names that share one tensor."""
+        groups: dict[LazyTensor, list[str]] = {}
+        for name, tensor in self.tensors.items():
+            groups.setdefault(tensor, []).append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+    @property
+    def config_ties_head(self) -> bool:
+        """Whether a loader would make the head from the embedding. Older configs leave the default, true, unsaid."""
+        text_config = self.config.get("text_config")
+        nested = text_config.get("tie_word_embeddings", True) if isinstance(text_config, dict) else True
+        return CONFIG in self.files and self.config.get("tie_word_embeddings", nested) is True
+
+
+def dump_json(document: Json) -> bytes:
+    return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")

@@ -1,0 +1,122 @@
+"""One conversion from recipe to manifest. A dry run is the same code without the writing."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import psutil
+
+from ckptforge import locations
+from ckptforge.errors import ConversionError
+from ckptforge.manifest import Estimate, Manifest, Plan, PlannedFile, Stats, WrittenFile
+from ckptforge.progress import Phase, Progress
+from ckptforge.publication import Publication
+from ckptforge.publication.target import Target
+from ckptforge.recipe import Recipe
+from ckptforge.recipe.output import format_of_single_file
+from ckptforge.storage import Storage
+from ckptforge.text import format_size, listing
+from ckptforge_workers.engine.preparation import Preparation
+from ckptforge_workers.engine.runtime import choose_device, peak_memory
+from ckptforge_workers.engine.verification import require_checkable, verify_stored
+from ckptforge_workers.writers import lay_out
+from ckptforge_workers.writers.blocks import cut, largest_grain
+from ckptforge_workers.writers.pipeline import Pipeline, Sizing
+from ckptforge_workers.writers.rounding import Rounder
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a conversion runs under, as opposed to what it does."""
+
+    memory_budget: int
+    device: str = "auto"
+    storage: Storage = field(default_factory=Storage)
+    on_progress: Callable[[Progress], None] = lambda _: None
+    job_id: str | None = None
+    require_lease: Callable[[], None] = lambda: None  # raises once this attempt may no longer publish
+
+
+class Conversion:
+    def __init__(self, recipe: Recipe, conditions: Conditions) -> None:
+        self._started = time.monotonic()
+        self._recipe, self._conditions, self._storage = recipe.absolute(), conditions, conditions.storage
+        self._device = choose_device(conditions.device)
+        self._done = self._total = 0
+        self._report("reading")
+        uri = self._recipe.output.uri
+        self._target = Target(uri, self._storage) if uri else None
+        self._prepared = Preparation(self._recipe, self._storage)
+        checkpoint, warn = self._prepared.checkpoint, self._prepared.warn
+        single_file = locations.name(uri) if uri and format_of_single_file(uri) else None
+        self._files = lay_out(checkpoint, self._recipe.output, single_file, warn)
+        self._total = sum(file.size for file in self._files)
+        require_checkable(self._recipe, checkpoint)
+        self._largest_grain = max(map(largest_grain, self._files))
+        if self._largest_grain > max(conditions.memory_budget, 2**26):
+            warn(f"One tensor cannot be streamed and takes {format_size(self._largest_grain)}, over the memory budget.")
+        remote_source = any(locations.scheme(source) != "file" for source in self._storage.opened)
+        remote_output = bool(self._target and self._target.store.remote)
+        self._sizing = Sizing.choose(conditions.memory_budget, len(self._storage.opened), remote_source, remote_output)
+
+    def _report(self, phase: Phase) -> None:
+        self._conditions.on_progress(Progress(phase, self._done, self._total))
+
+    def _count_written(self, size: int) -> None:
+        self._done += size
+        self._report("writing")
+
+    def _publication(self, target: Target) -> Publication:
+        return Publication(
+            target,
+            {file.name: file.size for file in self._files},
+            replace=self._recipe.output.if_exists == "replace",
+            job_id=self._conditions.job_id,
+            require_lease=self._conditions.require_lease,
+        )
+
+    def plan(self) -> Plan:
+        if self._target:
+            self._publication(self._target).check()
+        sizing, to_read, all_blocks, largest = self._sizing, self._storage.bytes_read, 0, 0
+        for block in (block for file in self._files for block in cut(file, sizing.block_memory)):
+            to_read += sum(segment.reading.stored_bytes for segment in block.segments if segment.reading)
+            all_blocks, largest = all_blocks + block.memory, max(largest, block.memory)
+        in_flight = max(largest, min(all_blocks, sizing.blocks * sizing.block_memory))
+        peak = psutil.Process().memory_info().rss + in_flight + min(self._total, sizing.upload_memory)
+        return Plan(
+            **self._prepared.outcome(),
+            files=[PlannedFile(name=file.name, size=file.size) for file in self._files],
+            stats=Estimate(bytes_read=to_read, bytes_written=self._total, peak_memory=peak),
+        )
+
+    def run(self) -> Manifest:
+        if self._target is None:
+            raise ConversionError("invalid_recipe", "output.uri: This is required.")
+        warn = self._prepared.warn
+        rounder = Rounder(self._device, "finite" in self._recipe.verify, warn)
+        with self._publication(self._target) as publication:
+            publication.open(self._sizing.upload_memory)
+            self._report("writing")
+            written = Pipeline(self._sizing, rounder, self._count_written).write(self._files, publication.uploads)
+            if rounder.stored_non_finite:
+                warn(f"NaN or infinity, as in the source, is in {listing(sorted(rounder.stored_non_finite))}.")
+            self._prepared.after_write()
+            self._report("publishing")
+
+            def verify(places: Mapping[str, str]) -> None:
+                if set(self._recipe.verify) - {"finite"}:
+                    self._report("verifying")
+                    verify_stored(self._recipe.verify, written, places, warn)
+
+            return publication.commit(verify, lambda: self._manifest(written, str(rounder.device)))
+
+    def _manifest(self, files: list[WrittenFile], device: str) -> Manifest:
+        stats = Stats(
+            bytes_read=self._storage.bytes_read,
+            bytes_written=self._total,
+            seconds=round(time.monotonic() - self._started, 3),
+            peak_memory=peak_memory(),
+            device=device,
+        )
+        return Manifest(**self._prepared.outcome(), job_id=self._conditions.job_id, files=files, stats=stats)

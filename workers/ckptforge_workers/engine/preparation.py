@@ -1,0 +1,97 @@
+"""Opens the source and applies the steps. No large tensor is read, so every refusal comes before the first write."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from ckptforge import limits, locations
+from ckptforge.errors import ConversionError
+from ckptforge.manifest import SourceFile, StepReport
+from ckptforge.recipe import Recipe
+from ckptforge.recipe.source import Source
+from ckptforge.storage import Storage
+from ckptforge_workers.checkpoint import Checkpoint, Json
+from ckptforge_workers.engine.reports import report_step, summarize
+from ckptforge_workers.readers import open_source
+from ckptforge_workers.steps import apply_step
+from ckptforge_workers.steps.context import StepContext
+from ckptforge_workers.tensors.dtypes import BY_NAME
+from ckptforge_workers.writers.dtypes import with_output_dtype
+
+
+class Preparation:
+    def __init__(self, recipe: Recipe, storage: Storage) -> None:
+        self._recipe, self._storage = recipe, storage
+        self.warnings: dict[str, None] = {}
+        self._steps: list[tuple[str, StepContext, StepReport]] = []
+        dtype = BY_NAME[recipe.output.dtype] if recipe.output.dtype else None
+        checkpoint = self._open(recipe.source)
+        self._origin = checkpoint.origin
+        for number, step in enumerate(recipe.steps, 1):
+            label = f"Step {number} ({step.op})"
+            context = StepContext(self._open, self._read_json, partial(self._warn_as, label), dtype)
+            with _blamed_on(label):
+                before, checkpoint = checkpoint, apply_step(checkpoint, step, context)
+            self._steps.append((label, context, report_step(step.op, before, checkpoint)))
+        for label, context, _ in self._steps:
+            with _blamed_on(label):
+                for check in context.final_checks:
+                    check(checkpoint)
+        _require_writable_names(checkpoint)
+        self.checkpoint = with_output_dtype(checkpoint, dtype)
+
+    def warn(self, message: str) -> None:
+        self.warnings[message] = None
+
+    def _warn_as(self, label: str, message: str) -> None:
+        self.warn(f"{label}: {message}")
+
+    def _open(self, source: Source) -> Checkpoint:
+        checkpoint = open_source(source, self._storage)
+        for warning in checkpoint.origin.warnings:
+            self.warn(warning)
+        return checkpoint
+
+    def _read_json(self, location: str) -> Json:
+        file = self._storage.file(locations.normalize(location))
+        if file is None:
+            raise ConversionError("source_not_found", f"No file is at {location}. Check the spelling.")
+        return file.read_json()
+
+    def after_write(self) -> None:
+        for label, context, _ in self._steps:
+            with _blamed_on(label):
+                for call in context.after_write:
+                    call()
+
+    def outcome(self) -> dict[str, Any]:
+        """The fields that a plan and a manifest share."""
+        sources = sorted(self._storage.opened.values(), key=lambda entry: entry.uri)
+        return {
+            "recipe": self._recipe.model_copy(update={"source": self._origin.source}).model_dump(mode="json"),
+            "source_format": self._origin.format,
+            "sources": [SourceFile(uri=entry.uri, size=entry.size, version=entry.version) for entry in sources],
+            "steps": [report.model_copy(update={"details": context.details}) for _, context, report in self._steps],
+            "lineage": list(self.checkpoint.lineage),
+            "warnings": list(self.warnings),
+            "model": summarize(self.checkpoint),
+        }
+
+
+@contextmanager
+def _blamed_on(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        raise ConversionError(error.code, f"{label}: {error.message}", error.retryable) from error
+
+
+def _require_writable_names(checkpoint: Checkpoint) -> None:
+    if not checkpoint.tensors:
+        raise ConversionError("tensor_not_found", "No tensor is left to write.")
+    limits.require_within(len(checkpoint.tensors), limits.TENSORS, "The number of tensors to write")
+    for name in checkpoint.tensors:
+        if not name or re.search("[\x00\ud800-\udfff]", name):
+            raise ConversionError("invalid_recipe", f"A tensor would be named {name!a}, which is not a valid name.")

@@ -1,0 +1,45 @@
+"""A safetensors file. The library maps whole files, so the header is read here, by byte range."""
+
+import math
+from typing import Any
+
+from ckptforge import limits
+from ckptforge.errors import ConversionError
+from ckptforge.storage import File
+from ckptforge.text import parse_json_object
+from ckptforge_workers.readers.torch_pickle import as_shape
+from ckptforge_workers.tensors import LazyTensor, Stored
+from ckptforge_workers.tensors.dtypes import BY_SAFETENSORS_CODE, is_packed
+
+
+def read_safetensors(file: File) -> dict[str, LazyTensor]:
+    length = int.from_bytes(file.read(0, 8), "little")
+    file.require_range(8, length)
+    limits.require_within(length, limits.HEADER_BYTES, f"The size of the header in {file.uri}")
+    header = parse_json_object(file.read(8, length), f"The header of {file.uri}")
+    header.pop("__metadata__", None)
+    limits.require_within(len(header), limits.TENSORS, f"The number of tensors in {file.uri}")
+    tensors = {name: _tensor(file, 8 + length, name, description) for name, description in header.items()}
+    position = 8 + length
+    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        position = position + tensor.nbytes if tensor.offset == position else -1
+    if position != file.size:
+        raise ConversionError("corrupt_checkpoint", f"{file.uri} is damaged: its tensors overlap or leave gaps.")
+    return dict(tensors)
+
+
+def _tensor(file: File, data_offset: int, name: str, description: Any) -> Stored:
+    try:
+        code, shape = description["dtype"], as_shape(description["shape"])
+        start, stop = as_shape(description["data_offsets"])
+        if code not in BY_SAFETENSORS_CODE:
+            raise ConversionError("unsupported_feature", f"{name} in {file.uri} has a dtype that torch lacks: {code}.")
+        dtype = BY_SAFETENSORS_CODE[code]
+        if is_packed(dtype):
+            shape = (*shape[:-1], shape[-1] // 2)
+        if stop - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        message = f"{file.uri} is damaged: the header's entry for {name} is not valid."
+        raise ConversionError("corrupt_checkpoint", message) from error
+    return Stored(file, data_offset + start, shape, dtype)

@@ -1,0 +1,39 @@
+"""The files beside the weights that a loader needs. Training state and adapters never come along."""
+
+import re
+
+from ckptforge.manifest import LineageEntry, Manifest, manifest_name
+from ckptforge.storage import File, Folder
+
+_ALLOWED = re.compile(
+    r"""(config|generation_config|quantize_config|quantization_config|hf_quant_config)\.json
+    | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|normalizer|tekken|entity_vocab|emoji)\.json
+    | vocab(-src|-tgt)?\.(json|txt) | target_vocab\.json | merges\.txt | bpe\.codes | dict\.txt
+    | [\w.-]*(tokenizer|spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model(\.v\w+)? | [\w.-]+\.(tiktoken|spm)
+    | chat_template\.(json|jinja)
+    | (processor|preprocessor|video_preprocessor|feature_extractor|audio_tokenizer)_config\.json
+    | (modules|sentence_\w+_config|config_sentence_transformers)\.json
+    | (?i:(licen[cs]e|notice|copying|use_policy)([_-][\w.-]+?)?(\.(txt|md|rst|pdf))?)""",
+    re.VERBOSE,
+)
+_SENTENCE_MODULE = re.compile(r"\d+_\w+")  # 1_Pooling, 2_Dense
+_IN_SUBFOLDER = re.compile(r"config\.json|model\.safetensors|pytorch_model\.bin|[\w.-]+\.jinja")
+
+
+def find_side_files(folder: Folder) -> dict[str, File]:
+    found = {name: folder.file(name) for name in folder.file_names if _ALLOWED.fullmatch(name)}
+    for name in folder.folder_names:
+        wanted = name == "additional_chat_templates" or ("modules.json" in found and _SENTENCE_MODULE.fullmatch(name))
+        if wanted and (inner := folder.folder(name)):
+            found |= {f"{name}/{file}": inner.file(file) for file in inner.file_names if _IN_SUBFOLDER.fullmatch(file)}
+    return {name: file for name, file in found.items() if file}
+
+
+def find_lineage(folder: Folder, single_file: str | None) -> tuple[LineageEntry, ...]:
+    """What earlier jobs merged into these weights."""
+    for name in dict.fromkeys((manifest_name(single_file), manifest_name(None))):
+        if file := folder.file(name):
+            manifest = Manifest.parse(file.read_all(), file.uri)
+            if single_file is None or any(listed.name == single_file for listed in manifest.files):
+                return tuple(manifest.lineage)
+    return ()

@@ -1,0 +1,170 @@
+"""Primitives that compute. They work on fixed tiles, so results never depend on how reads are cut."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ckptforge_workers.tensors.dtypes import working_dtype
+from ckptforge_workers.tensors.lazy import CPU, LazyTensor, Range
+
+TILE_ELEMENTS = 2**18  # 1 MiB of float32, which stays in a core's cache
+
+
+class Tiled(LazyTensor):
+    """The result and every source are seen as `rows` rows. A tile of result rows needs the same source rows."""
+
+    def __init__(
+        self,
+        compute: Callable[..., torch.Tensor],
+        sources: Sequence[LazyTensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        rows: int,
+        *,
+        arithmetic: bool,
+        overhead: int = 1,
+    ) -> None:
+        self._compute, self._sources, self._arithmetic, self._overhead = compute, sources, arithmetic, overhead
+        self._rows = rows = max(1, rows)
+        assert all(count % rows == 0 for count in (math.prod(shape), *(source.numel for source in sources)))
+        self._width = math.prod(shape) // rows
+        self._widths = [source.numel // rows for source in sources]
+        self._tile_rows = max(1, TILE_ELEMENTS // max(1, self._width, *self._widths))
+        rows_for_grains = [source.grain // max(1, width) for source, width in zip(sources, self._widths, strict=True)]
+        tiles = -(-max([1, *rows_for_grains]) // self._tile_rows)
+        grain = min(rows, tiles * self._tile_rows) * self._width
+        super().__init__(shape, dtype, grain=grain, pinned=any(source.pinned for source in sources))
+
+    def held_per_element(self) -> int:
+        return super().held_per_element() * self._overhead
+
+    def _tiles(self, start: int, stop: int) -> tuple[int, int]:
+        tile = self._tile_rows * self._width
+        return start // tile * self._tile_rows, min(self._rows, -(-stop // tile) * self._tile_rows)
+
+    def inputs(self, start: int, stop: int) -> list[Range]:
+        first, end = self._tiles(start, stop)
+        pairs = zip(self._sources, self._widths, strict=True)
+        return [Range(source, first * width, end * width) for source, width in pairs]
+
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+        first, end = self._tiles(start, stop)
+        tables = [value.view(end - first, width) for value, width in zip(values, self._widths, strict=True)]
+        working = working_dtype(self.dtype, *(value.dtype for value in values))
+        results = []
+        for row in range(first, end, self._tile_rows):
+            rows = slice(row, min(end, row + self._tile_rows))
+            tiles = [table[rows.start - first : rows.stop - first] for table in tables]
+            if self._arithmetic:
+                # Always a copy: `compute` may change it, and a kernel's rounding can depend on alignment.
+                tiles = [tile.to(device, working, non_blocking=True, copy=True) for tile in tiles]
+            results.append(self._compute(rows, *tiles).contiguous().view((rows.stop - row) * self._width))
+        joined = results[0] if len(results) == 1 else torch.cat(results)
+        return joined[start - first * self._width : stop - first * self._width]
+
+
+def map_rows(
+    compute: Callable[..., torch.Tensor],
+    sources: Sequence[LazyTensor],
+    *,
+    rows: int | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+) -> LazyTensor:
+    """Streamed arithmetic: `compute(row_slice, *tiles)` returns those rows of the result, unrounded.
+
+    Each tile is a private `[rows in the slice, width]` copy of one source, in float32 or wider, on the job's device.
+    Shape and dtype default to the first source's, and `rows` to the shape's first axis; elementwise work passes
+    the number of elements.
+    """
+    shape = sources[0].shape if shape is None else shape
+    rows = math.prod(shape[:1]) if rows is None else rows
+    return Tiled(compute, sources, shape, dtype or sources[0].dtype, rows, arithmetic=True)
+
+
+def map_whole(
+    compute: Callable[..., torch.Tensor],
+    sources: Sequence[LazyTensor],
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    overhead: int = 3,
+) -> LazyTensor:
+    """Arithmetic that needs whole tensors: `compute(*values)`, each a private copy in its own shape.
+
+    This is the exception to fixed memory. `overhead` is how many results' worth it holds at its peak.
+    """
+
+    def compute_shaped(_: slice, *values: torch.Tensor) -> torch.Tensor:
+        return compute(*(value.view(source.shape) for value, source in zip(values, sources, strict=True)))
+
+    shape = sources[0].shape if shape is None else shape
+    return Tiled(compute_shaped, sources, shape, dtype or sources[0].dtype, 1, arithmetic=True, overhead=overhead)
+
+
+class _Retyped(LazyTensor):
+    def __init__(self, source: LazyTensor, dtype: torch.dtype, pinned: bool) -> None:
+        verbatim = source.verbatim and source.dtype == dtype
+        super().__init__(source.shape, dtype, grain=source.grain, verbatim=verbatim, pinned=pinned)
+        self.source = source
+
+    def held_per_element(self) -> int:
+        return 0
+
+    def inputs(self, start: int, stop: int) -> list[Range]:
+        return [Range(self.source, start, stop)]
+
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+        return values[0]
+
+
+def retype(source: LazyTensor, dtype: torch.dtype, *, pinned: bool = False) -> LazyTensor:
+    """The same values, to be written as `dtype`. Only the writer rounds, so each value is rounded once."""
+    if (source.dtype, source.pinned) == (dtype, pinned):
+        return source
+    return _Retyped(source.source if isinstance(source, _Retyped) else source, dtype, pinned)
+
+
+class _Generated(LazyTensor):
+    def __init__(self, make: Callable[[int, int], torch.Tensor], shape: Sequence[int], dtype: torch.dtype) -> None:
+        super().__init__(shape, dtype)
+        self._make = make
+
+    def inputs(self, start: int, stop: int) -> list[Range]:
+        return []
+
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+        return self._make(start, stop)
+
+
+def constant(value: torch.Tensor) -> LazyTensor:
+    """A value that is already in memory."""
+    flat = value.contiguous().view(-1)
+    return _Generated(lambda start, stop: flat[start:stop], value.shape, value.dtype)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
+    return _Generated(lambda start, stop: torch.zeros(stop - start, dtype=dtype), shape, dtype)
+
+
+class Resident:
+    """A small value that every tile needs, such as a LoRA factor: made on first use, and once for each device."""
+
+    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
+        self._make = make
+        self._copies: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
+        self._value: torch.Tensor | None = None
+        self._lock = threading.Lock()
+
+    def get(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        with self._lock:
+            if self._value is None:
+                self._value = self._make()
+            if (device, dtype) not in self._copies:
+                self._copies[device, dtype] = self._value.to(device, dtype)
+            return self._copies[device, dtype]
+
+    def like(self, tile: torch.Tensor) -> torch.Tensor:
+        return self.get(tile.device, tile.dtype)

@@ -1,0 +1,25 @@
+"""A pass over one tensor, for results that need all of it: a norm, a mean, a hash."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from ckptforge_workers.tensors.lazy import LazyTensor
+
+_PASS_ELEMENTS = 2**21
+
+
+def row_tiles(tensor: LazyTensor, rows: int | None = None) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Yield each slice of rows with its `[rows, width]` values, unrounded. The cuts depend on the tensor alone.
+
+    `rows` defaults to the first axis; pass the number of elements to ignore the shape. Do not change the values.
+    """
+    rows = math.prod(tensor.shape[:1]) if rows is None else rows
+    if not tensor.numel:
+        return
+    width = tensor.numel // rows
+    step = max(1, max(1, _PASS_ELEMENTS // tensor.grain) * tensor.grain // width)
+    for first in range(0, rows, step):
+        end = min(rows, first + step)
+        yield slice(first, end), tensor.read(first * width, end * width).view(end - first, width)

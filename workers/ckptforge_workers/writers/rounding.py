@@ -1,0 +1,87 @@
+"""The one place where values are computed, held to the plan, rounded to their dtype and checked."""
+
+import math
+import threading
+from collections.abc import Callable
+
+import torch
+
+from ckptforge.errors import ConversionError
+from ckptforge_workers.tensors import CPU, dtype_name
+from ckptforge_workers.tensors.dtypes import is_packed
+from ckptforge_workers.tensors.lazy import Reading
+from ckptforge_workers.writers.files import Values
+
+
+class Rounder:
+    """Shared by the pipeline's threads."""
+
+    def __init__(self, device: torch.device, require_finite: bool, warn: Callable[[str], None]) -> None:
+        self.device = device
+        self.stored_non_finite: set[str] = set()
+        self._require_finite, self._warn = require_finite, warn
+        self._per_thread = threading.local()
+
+    def fill(self, piece: Values, reading: Reading, data: torch.Tensor) -> None:
+        """Put a fetched reading's values into `data`, its bytes in the file. Verbatim ones are there already."""
+        tensor = piece.tensor
+        target = data.view(tensor.dtype)
+        if not tensor.verbatim:
+            self._compute(piece, reading, target)
+        if tensor.is_float and not all_finite(target):
+            self._judge(piece.name, reading, target)
+
+    def _compute(self, piece: Values, reading: Reading, target: torch.Tensor) -> None:
+        device = self.device
+        if device.type == "cuda":
+            try:
+                # A stream for each thread lets one block's copies overlap another's arithmetic.
+                with torch.cuda.stream(self._stream(device)):
+                    return _round_into(target, piece, reading.value(device), device)
+            except torch.OutOfMemoryError:
+                self.device = CPU
+                self._warn(f"{device} ran out of memory at {piece.name}, so the rest was computed on the CPU.")
+        return _round_into(target, piece, reading.value(CPU), CPU)
+
+    def _stream(self, device: torch.device) -> torch.cuda.Stream:
+        if not hasattr(self._per_thread, "stream"):
+            self._per_thread.stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        stream: torch.cuda.Stream = self._per_thread.stream
+        return stream
+
+    def _judge(self, name: str, reading: Reading, target: torch.Tensor) -> None:
+        """NaN and infinity that the source holds are carried over. Any that the conversion makes stop it."""
+        unrounded = _widened(reading.value(CPU))
+        overflowed = unrounded[~_widened(target).isfinite() & unrounded.isfinite()]
+        if overflowed.numel():
+            message = f"{name} holds {overflowed[0].item():g}, which {dtype_name(target.dtype)} cannot."
+            raise ConversionError("non_finite", f"{message} Use a dtype with more range, or `cast` this tensor to one.")
+        if all(map(all_finite, reading.stored_values())):
+            raise ConversionError("non_finite", f"Computing {name} gave NaN or infinity from finite values.")
+        if self._require_finite:
+            raise ConversionError("non_finite", f"{name} holds NaN or infinity, as it does in the source.")
+        self.stored_non_finite.add(name)
+
+
+def _round_into(target: torch.Tensor, piece: Values, value: torch.Tensor, device: torch.device) -> None:
+    if value.shape != target.shape or (value.dtype != target.dtype and not piece.tensor.is_float):
+        made = f"{value.numel():,} {dtype_name(value.dtype)} values"
+        raise ConversionError("internal_error", f"A step made {made} for part of {piece.name}, which is not its plan.")
+    if value.dtype == target.dtype:
+        target.view(torch.uint8).copy_(value.contiguous().view(torch.uint8))  # not every dtype has a copy kernel
+    elif device.type == "cuda":
+        target.copy_(value.to(device, non_blocking=True).to(target.dtype))
+    else:
+        target.copy_(value)
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    return values.float() if values.dtype.itemsize == 1 else values
+
+
+def all_finite(values: torch.Tensor) -> bool:
+    if not values.dtype.is_floating_point or is_packed(values.dtype) or not values.numel():
+        return True
+    values = _widened(values)
+    # A sum is the cheapest pass that sees every value. It can also overflow, which the extremes then tell apart.
+    return math.isfinite(values.sum().item()) or all(math.isfinite(end.item()) for end in values.aminmax())
