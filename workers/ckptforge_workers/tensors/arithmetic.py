@@ -117,7 +117,7 @@ class _Retyped(LazyTensor):
         return [Range(self.source, start, stop)]
 
     def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        return values[0]
+        return values[0] if self.is_float else values[0].to(self.dtype)
 
 
 def retype(source: LazyTensor, dtype: torch.dtype, *, pinned: bool = False) -> LazyTensor:

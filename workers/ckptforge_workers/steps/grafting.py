@@ -1,0 +1,54 @@
+"""Replaces tensors with another checkpoint's."""
+
+from collections.abc import Collection, Mapping
+from functools import cache
+
+import torch
+
+from ckptforge.errors import ConversionError
+from ckptforge.recipe.steps.surgery import Graft
+from ckptforge.text import did_you_mean, listing
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.heads import HEAD
+from ckptforge_workers.steps.context import StepContext, implements, select
+from ckptforge_workers.steps.pairing import is_plain_float, watch_head
+from ckptforge_workers.tensors import LazyTensor, dtype_name, retype
+
+_WIDER_INTEGERS = (torch.int16, torch.int32, torch.int64)
+
+
+@implements(Graft)
+def graft(checkpoint: Checkpoint, step: Graft, context: StepContext) -> Checkpoint:
+    donor, old = context.open(step.donor).tensors, checkpoint.tensors
+    given = {step.prefix + name: donor[name] for name in (select(donor, step.match) if step.match else donor)}
+    if not step.add:
+        _require_known(given, old)
+    retype_once = cache(retype)  # so that the donor's ties hold
+    for name, tensor in given.items():
+        if name in old:
+            _require_fit(name, tensor, old[name])
+            given[name] = retype_once(tensor, old[name].dtype, pinned=old[name].pinned)
+        watch_head(name, context)
+    # Tied names are one tensor in the loaded model, so they follow. A head alone never overwrites the embedding.
+    successors = {old[name]: tensor for name, tensor in given.items() if name in old and not HEAD.search(name)}
+    return checkpoint.with_tensors({name: successors.get(tensor, tensor) for name, tensor in old.items()} | given)
+
+
+def _require_known(names: Collection[str], target: Mapping[str, LazyTensor]) -> None:
+    unknown = [name for name in names if name not in target]
+    if unknown:
+        prefixes = [name.removesuffix(unknown[0]) for name in target if name.endswith(f".{unknown[0]}")]
+        hint = f" It has that name under '{prefixes[0]}'." if prefixes else did_you_mean(unknown[0], target)
+        advice = "Narrow `match`, give a `prefix`, or set `add: true` for new tensors."
+        raise ConversionError("tensor_not_found", f"The source has no {listing(unknown)} to replace.{hint} {advice}")
+
+
+def _require_fit(name: str, new: LazyTensor, old: LazyTensor) -> None:
+    if new.shape != old.shape:
+        message = f"{name} is {list(new.shape)} in the donor and {list(old.shape)} in the source."
+        raise ConversionError("shape_mismatch", f"{message} Use a donor of the same size, or narrow `match`.")
+    integers = new.dtype in _WIDER_INTEGERS and old.dtype in _WIDER_INTEGERS
+    widens = integers and new.dtype.itemsize < old.dtype.itemsize
+    if not (new.dtype == old.dtype or widens or (is_plain_float(new) and is_plain_float(old))):
+        message = f"{name} is {dtype_name(new.dtype)} in the donor and {dtype_name(old.dtype)} in the source"
+        raise ConversionError("unsupported_feature", f"{message}, and cannot be converted. Leave it out with `match`.")
