@@ -9,6 +9,7 @@ from ckptforge.errors import ConversionError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9._-]{1,255}")
+_PULL_REQUEST = re.compile(r"^([^/]+/[^/@]+)@refs/pr/")
 
 
 def normalize(location: str) -> str:
@@ -29,6 +30,8 @@ def normalize(location: str) -> str:
     # Neither message repeats the location, which may hold credentials.
     if scheme not in ("s3", "hf"):
         raise ConversionError("invalid_recipe", f"{scheme}:// is not supported. Use a path, s3:// or hf://.")
+    if scheme == "hf":  # a revision must be one segment
+        rest = _PULL_REQUEST.sub(r"\1@refs%2Fpr%2F", rest)
     segments = rest.rstrip("/").split("/")
     if not _BUCKET.fullmatch(segments[0]):
         what = "bucket" if scheme == "s3" else "owner"
