@@ -9,6 +9,7 @@ JSON_BYTES = 256 * 2**20  # a side file or index that has to be parsed
 NESTING = 64
 DIMENSIONS = 16
 TENSORS = 500_000
+POSITIONS = 2**24  # rows of one position table
 RECIPE_BYTES = 2**20
 RECIPE_VALUES = 100_000
 STEPS = 100
