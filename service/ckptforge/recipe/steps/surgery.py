@@ -1,5 +1,6 @@
 """Steps that change a model's structure."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -142,8 +143,8 @@ class Average(Step):
     def _has_a_weight_for_each_checkpoint(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.others) + 1:
             raise ValueError("weights must have one entry for the source and one for each of others")
-        if self.weights is not None and sum(self.weights) == 0:
-            raise ValueError("weights must not add up to zero")
+        if self.weights is not None and not 0 < abs(sum(self.weights)) < math.inf:
+            raise ValueError("weights must add up to a finite number other than zero")
         return self
 
 

@@ -1,0 +1,114 @@
+"""Moves each RMSNorm's scale into the linear layers that it feeds."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ckptforge.errors import ConversionError
+from ckptforge.recipe.steps.surgery import FoldNorm
+from ckptforge.text import listing
+from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
+from ckptforge_workers.steps.pairing import require_bare, require_plain_float
+from ckptforge_workers.tensors import LazyTensor, Resident, constant, map_rows, retype, working_dtype
+
+# What each model type adds to a norm's weight to get its scale.
+_OFFSETS = {"llama": 0, "mistral": 0, "qwen2": 0, "qwen3": 0, "phi3": 0, "gemma": 1, "gemma2": 1, "gemma3_text": 1}
+# The layers that a norm feeds: fused, or else apart.
+_ATTENTION = (("self_attn.qkv_proj",), ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"))
+_MLP = (("mlp.gate_up_proj",), ("mlp.gate_proj", "mlp.up_proj"))
+_LAYER = re.compile(r"(.*\.|)layers\.\d+\.")
+
+
+@implements(FoldNorm)
+def fold_norm(checkpoint: Checkpoint, step: FoldNorm, context: StepContext) -> Checkpoint:
+    offset, tensors = _offset(checkpoint), dict(checkpoint.tensors)
+    trunks = {found[0]: found[1] for found in map(_LAYER.match, tensors) if found}
+    members = _members(tensors)
+    feeds = {norm: fed for layer in trunks for norm, fed in _layer_feeds(layer, members) if norm in members}
+    for trunk in dict.fromkeys(trunks.values()):
+        if f"{trunk}norm" not in members:
+            continue
+        head = f"{trunk.removesuffix('model.')}lm_head"
+        embedding = tensors.get(f"{trunk}embed_tokens.weight")
+        if not _feeds_head_alone(checkpoint, trunk, head) or not (head in members or embedding):
+            context.warn(f"{trunk}norm was not folded: that needs lm_head as the model's only head.")
+            continue
+        if embedding and head not in members:
+            tensors[f"{head}.weight"], members[head] = embedding, ["weight"]
+        feeds[f"{trunk}norm"] = [head]
+        checkpoint = checkpoint.with_json(CONFIG, {**checkpoint.config, "tie_word_embeddings": False})
+    if not feeds:
+        raise NothingSelected(f"No layer has an input_layernorm or the like. Names: {listing(tensors)}.")
+    for norm, linears in feeds.items():
+        _require_foldable(norm, linears, tensors, members)
+        tensors |= _folded(norm, linears, tensors, offset)
+    return checkpoint.with_tensors(tensors)
+
+
+def _offset(checkpoint: Checkpoint) -> int:
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _OFFSETS:
+        subject = f"The model_type is {model_type}" if model_type else f"No {CONFIG} gives a model_type"
+        raise ConversionError("unsupported_feature", f"{subject}. The norms of {', '.join(_OFFSETS)} can be folded.")
+    return _OFFSETS[model_type]
+
+
+def _members(tensors: Mapping[str, LazyTensor]) -> dict[str, list[str]]:
+    """Every module, with the names of the tensors under it."""
+    members: dict[str, list[str]] = {}
+    for name in tensors:
+        for dot in re.finditer(r"\.", name):
+            members.setdefault(name[: dot.start()], []).append(name[dot.end() :])
+    return members
+
+
+def _layer_feeds(layer: str, members: Mapping[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
+    sandwiched = f"{layer}pre_feedforward_layernorm" in members
+    mlp_norm = "pre_feedforward_layernorm" if sandwiched else "post_attention_layernorm"
+    for norm, (fused, apart) in (("input_layernorm", _ATTENTION), (mlp_norm, _MLP)):
+        yield layer + norm, [layer + name for name in (fused if layer + fused[0] in members else apart)]
+
+
+def _feeds_head_alone(checkpoint: Checkpoint, trunk: str, head: str) -> bool:
+    """A bare decoder's output, and a classifier's or a value head's input, would lose the last norm's scale."""
+    outside = [name for name in checkpoint.tensors if not name.startswith(trunk)]
+    if not trunk.endswith("model.") or not all(name.startswith(f"{head}.") for name in outside):
+        return False
+    return bool(outside) or checkpoint.config_ties_head
+
+
+def _require_foldable(
+    norm: str, linears: list[str], tensors: Mapping[str, LazyTensor], members: Mapping[str, list[str]]
+) -> None:
+    for module in (norm, *linears):
+        require_bare(module, members.get(module, ()))
+        if f"{module}.weight" not in tensors:
+            raise ConversionError("incomplete_checkpoint", f"{module}.weight is missing, so {norm} cannot be folded.")
+        require_plain_float(f"{module}.weight", tensors[f"{module}.weight"])
+    if f"{norm}.bias" in tensors:
+        raise ConversionError("unsupported_feature", f"{norm} has a bias, so it is not an RMSNorm.")
+    for linear in linears:
+        weight, scale = tensors[f"{linear}.weight"], tensors[f"{norm}.weight"]
+        if weight.ndim != 2 or weight.shape[1:] != scale.shape:
+            message = f"{linear}.weight is {list(weight.shape)}, which does not fit {norm}.weight, {list(scale.shape)}."
+            raise ConversionError("shape_mismatch", message)
+
+
+def _folded(norm: str, linears: list[str], tensors: Mapping[str, LazyTensor], offset: int) -> dict[str, LazyTensor]:
+    weight = tensors[f"{norm}.weight"]
+
+    def read_scale() -> torch.Tensor:
+        values = weight.load()
+        if not values.isfinite().all():
+            raise ConversionError("non_finite", f"{norm}.weight holds NaN or infinity, which folding would spread.")
+        return values.to(working_dtype(values.dtype)) + offset
+
+    scale = Resident(read_scale)
+    neutral = constant(torch.full(weight.shape, 1.0 - offset, dtype=weight.dtype))
+    folded = {
+        f"{linear}.weight": map_rows(lambda _, tile: tile.mul_(scale.like(tile)), [tensors[f"{linear}.weight"]])
+        for linear in linears
+    }
+    return {**folded, f"{norm}.weight": retype(neutral, weight.dtype, pinned=weight.pinned)}
