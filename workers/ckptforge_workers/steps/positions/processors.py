@@ -1,0 +1,128 @@
+"""Tokenizers and preprocessors, which must make inputs of the size that the new table takes."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ckptforge.errors import ConversionError
+from ckptforge_workers.checkpoint import CONFIG, Checkpoint, Json
+from ckptforge_workers.steps.positions.sections import as_count, as_pair
+
+Pair = tuple[int, int]
+Warn = Callable[[str], None]
+Place = tuple[str, ...]  # a file, then the keys that lead to a mapping in it
+
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
+_IMAGE_PROCESSORS = ((_PREPROCESSOR,), (_PROCESSOR, "image_processor"))
+_FEATURE_EXTRACTORS = ((_PREPROCESSOR,), (_PROCESSOR, "feature_extractor"))
+_CHOSEN_TOKEN_LIMITS = {
+    ("sentence_bert_config.json",): "max_seq_length",
+    ("tokenizer.json", "truncation"): "max_length",
+    ("tokenizer.json", "padding", "strategy"): "Fixed",
+}
+_NOT_FOLLOWED = ("image_grid_pinpoints", "mm_tokens_per_image")
+_FRAMES_PER_POSITION = 2  # the stride of Whisper's second convolution
+
+
+def _edited(checkpoint: Checkpoint, places: Iterable[Place], change: Callable[[Place, Json], Json]) -> Checkpoint:
+    """Give each mapping that exists the new values that `change` returns for it."""
+    for place in places:
+        document = checkpoint.json(place[0])
+        fields: Any = document
+        for key in place[1:]:
+            fields = fields.get(key) if isinstance(fields, dict) else None
+        if document and isinstance(fields, dict) and (values := change(place, fields)):
+            fields.update(values)
+            checkpoint = checkpoint.with_json(place[0], document)
+    return checkpoint
+
+
+def with_token_limit(checkpoint: Checkpoint, old: int, new: int) -> Checkpoint:
+    def model_limit(_: Place, fields: Json) -> Json:
+        return {"model_max_length": new} if "model_max_length" in fields else {}
+
+    def chosen_limit(place: Place, fields: Json) -> Json:
+        """A limit below the table's length was somebody's choice, and stays as long as it fits."""
+        field = _CHOSEN_TOKEN_LIMITS[place]
+        limit = as_count(fields.get(field))
+        return {field: new} if limit and (limit == old or limit > new) else {}
+
+    checkpoint = _edited(checkpoint, [("tokenizer_config.json",)], model_limit)
+    return _edited(checkpoint, _CHOSEN_TOKEN_LIMITS, chosen_limit)
+
+
+def with_audio_length(checkpoint: Checkpoint, positions: int, warn: Warn) -> Checkpoint:
+    def change(place: Place, fields: Json) -> Json:
+        hop, rate = as_count(fields.get("hop_length")), as_count(fields.get("sampling_rate"))
+        if not (hop and rate and "chunk_length" in fields):
+            return {}
+        frames = positions * _FRAMES_PER_POSITION
+        seconds, rest = divmod(frames * hop, rate)
+        if rest:
+            warn(f"{place[0]} counts whole seconds and was left alone. Pad audio to {frames * hop:,} samples yourself.")
+            return {}
+        values = {"chunk_length": seconds, "n_samples": frames * hop, "nb_max_frames": frames}
+        return {field: value for field, value in values.items() if field in fields}
+
+    return _edited(checkpoint, _FEATURE_EXTRACTORS, change)
+
+
+def with_image_tokens(source: Checkpoint, result: Checkpoint, old: Pair, new: Pair, warn: Warn) -> Checkpoint:
+    """How many tokens a vision-language model gives to one image."""
+    config = source.config
+    for field in _NOT_FOLLOWED:
+        if config.get(field) and new != old:
+            warn(f"{field} in {CONFIG} depends on the image size and was left alone. Check that it still fits.")
+    if tokens := as_count(config.get("image_seq_length")):
+        tokens += math.prod(new) - math.prod(old)
+        result = _edited(result, [(CONFIG,)], lambda *_: {"image_seq_length": tokens})
+    if factor := as_count(config.get("scale_factor")):  # Idefics3 and SmolVLM merge squares of patches
+        if new[0] % factor or new[1] % factor:
+            message = f"The model merges {factor}x{factor} patches into a token. Choose a grid that is a multiple."
+            raise ConversionError("shape_mismatch", message)
+        merged = {"image_seq_len": math.prod(new) // factor**2}
+        result = _edited(result, [(_PROCESSOR,)], lambda _, fields: merged if "image_seq_len" in fields else {})
+    return result
+
+
+def with_image_size(checkpoint: Checkpoint, size: Pair, warn: Warn) -> Checkpoint:
+    def change(place: Place, fields: Json) -> Json:
+        # The field that fixes what the model sees. Where that is a crop or a tile, `size` keeps its proportion.
+        crops = fields.get("do_center_crop", fields.get("crop_size"))
+        final = "crop_size" if crops else "max_image_size" if fields.get("max_image_size") else "size"
+        old = _extent(fields.get(final))
+        if old is None:
+            warn(f"{place[0]} has no `{final}` in a known form. Make it give images of {size[0]}x{size[1]} pixels.")
+            return {}
+        values = {final: _in_form_of(fields[final], size)}
+        if final != "size" and (before := _extent(fields.get("size"))):
+            height, width = (round(edge * to / was) for edge, to, was in zip(before, size, old, strict=True))
+            # One edge for both directions has to leave room for the crop's longer side.
+            if _single_edge(fields["size"]):
+                height = width = max(height, width)
+            values["size"] = _in_form_of(fields["size"], (height, width))
+        return values
+
+    return _edited(checkpoint, _IMAGE_PROCESSORS, change)
+
+
+def _single_edge(form: Any) -> str | None:
+    edges = ("shortest_edge", "longest_edge") if isinstance(form, dict) and not form.get("height") else ()
+    return next((edge for edge in edges if form.get(edge)), None)
+
+
+def _extent(form: Any) -> Pair | None:
+    if edge := _single_edge(form):
+        return as_pair(form[edge])
+    return as_pair([form.get("height"), form.get("width")] if isinstance(form, dict) else form)
+
+
+def _in_form_of(form: Any, size: Pair) -> Any:
+    height, width = size
+    if isinstance(form, list):
+        return [height, width]
+    if height == width and isinstance(form, int):
+        return height
+    if height == width and (edge := _single_edge(form)):
+        return form | {edge: height}
+    return {"height": height, "width": width}

@@ -1,0 +1,57 @@
+"""The part of config.json that describes a table. A composite model has one for each tower."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+
+_TOWER_BY_NAME = {
+    "vision_config": re.compile(r"(^|[._])(vision|visual|image)[._]"),
+    "audio_config": re.compile(r"(^|[._])audio[._]"),
+    "text_config": re.compile(r"(^|[._])(text|language)[._]"),
+}
+_IMAGE_FIELDS = ("patch_size", "pretrained_cfg")
+
+
+@dataclass(frozen=True)
+class Section:
+    key: str | None  # None for the top level
+    fields: Mapping[str, Any]
+    model_type: str | None
+
+    @property
+    def describes_images(self) -> bool:
+        return self.key == "vision_config" or any(field in self.fields for field in _IMAGE_FIELDS)
+
+    def updated(self, checkpoint: Checkpoint, values: Mapping[str, Any]) -> Checkpoint:
+        config = checkpoint.json(CONFIG)
+        if config is None:
+            return checkpoint
+        (config[self.key] if self.key else config).update(values)
+        # Older CLIP configs repeat a tower's fields here, and these win when loading.
+        if isinstance(overrides := config.get(f"{self.key}_dict"), dict):
+            overrides.update(values)
+        return checkpoint.with_json(CONFIG, config)
+
+
+def section_of(config: Mapping[str, Any], name: str, default_tower: str) -> Section:
+    """`default_tower` is for a table whose name does not say which tower it belongs to."""
+    half = [segment for segment in name.split(".") if segment in ("encoder", "decoder")][:1]
+    towers = [key for key, pattern in _TOWER_BY_NAME.items() if pattern.search(name)]
+    key = next((key for key in (*half, *(towers or [default_tower])) if isinstance(config.get(key), dict)), None)
+    fields = config[key] if key else config
+    model_type = fields.get("model_type") or config.get("model_type")
+    return Section(key, fields, model_type if isinstance(model_type, str) else None)
+
+
+def as_count(value: Any) -> int | None:
+    """A size from a side file; None for anything else that may stand there."""
+    return value if type(value) is int and 0 < value < 2**62 else None
+
+
+def as_pair(value: Any) -> tuple[int, int] | None:
+    """Height and width, from one number or two."""
+    height, width = map(as_count, value if isinstance(value, list) and len(value) == 2 else (value, value))
+    return (height, width) if height and width else None
