@@ -57,6 +57,10 @@ def _matmul_precision() -> str:
         return "high"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
 @contextmanager
 def coded_faults() -> Iterator[None]:
     try:
@@ -64,7 +68,7 @@ def coded_faults() -> Iterator[None]:
     except ConversionError:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        if is_out_of_memory(error):
             message = "The job ran out of memory. A dry run shows the peak to expect."
             raise ConversionError("out_of_memory", message) from error
         log.debug("Unexpected fault", exc_info=True)
