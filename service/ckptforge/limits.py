@@ -4,10 +4,14 @@ from ckptforge.errors import ConversionError
 
 HEADER_BYTES = 100 * 2**20  # a safetensors header or a zip directory
 PICKLE_BYTES = 256 * 2**20
-PICKLE_OBJECTS = 20_000_000
+PICKLE_OBJECTS = 20_000_000  # instructions
+DCP_PICKLE_OBJECTS = 80_000_000  # .metadata takes about 60 for each chunk
+DCP_CHUNKS = 2_000_000
 JSON_BYTES = 256 * 2**20  # a side file or index that has to be parsed
 NESTING = 64
 DIMENSIONS = 16
+NAME_LENGTH = 2_000
+SHARDS = 100_000
 TENSORS = 500_000
 POSITIONS = 2**24  # rows of one position table
 RECIPE_BYTES = 2**20

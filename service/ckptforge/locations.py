@@ -9,6 +9,8 @@ from ckptforge.errors import ConversionError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9._-]{1,255}")
+_HUB_PAGE = re.compile(r"(www\.)?(huggingface|hf)\.co/")
+_MISTYPED_URL = re.compile(r"\s+(s3|hf|file)://|(s3|hf):[/\\]", re.IGNORECASE)
 _PULL_REQUEST = re.compile(r"^([^/]+/[^/@]+)@refs/pr/")
 
 
@@ -19,6 +21,8 @@ def normalize(location: str) -> str:
     if len(location) > 4096 or re.search("[\x00-\x1f\ud800-\udfff]", location):
         raise ConversionError("invalid_recipe", f"{location[:200]!r} is too long or holds a control character.")
     url = _URL.fullmatch(location)
+    if not url and _MISTYPED_URL.match(location):  # as a path, an output would quietly land on the local disk
+        raise ConversionError("invalid_recipe", "A URL starts with s3://, hf:// or file://: two slashes, no space.")
     if not url:
         return _absolute(location)
     scheme, rest = url[1].lower(), url[2]
@@ -29,7 +33,8 @@ def normalize(location: str) -> str:
         return normalize(unquote(path))
     # Neither message repeats the location, which may hold credentials.
     if scheme not in ("s3", "hf"):
-        raise ConversionError("invalid_recipe", f"{scheme}:// is not supported. Use a path, s3:// or hf://.")
+        advice = "Write a Hub model as hf://owner/name" if _HUB_PAGE.match(rest) else "Use a path, s3:// or hf://"
+        raise ConversionError("invalid_recipe", f"{scheme}:// is not supported. {advice}.")
     if scheme == "hf":  # a revision must be one segment
         rest = _PULL_REQUEST.sub(r"\1@refs%2Fpr%2F", rest)
     segments = rest.rstrip("/").split("/")

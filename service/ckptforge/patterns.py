@@ -19,13 +19,14 @@ class Pattern:
 
     def __init__(self, text: str) -> None:
         limits.require_within(len(text), limits.PATTERN_LENGTH, "The length of a pattern")
-        counts = [max(1, int(count)) for count in re.findall(r"\{(\d+)", text)]
-        nested = re.search(r"\)\s*\{", text)
+        compact = re.sub(r"\s", "", text)  # verbose patterns may space a count out
+        counts = [max(1, int(count)) for count in re.findall(r"\{(\d+)", compact)]
+        nested = "){" in compact
         repeats = math.prod(counts) if nested else sum(counts)
         limits.require_within(min(repeats, 10**18), limits.PATTERN_REPEATS, f"The number of repeats in '{text}'")
         try:
             self._compiled = regex.compile(text)
-        except (regex.error, RecursionError, ValueError) as error:
+        except Exception as error:  # the parser also fails with KeyError, OverflowError and others
             raise ConversionError("invalid_recipe", f"'{text}' is not a valid regular expression: {error}.") from error
         self.text = text
         self._seconds_left = limits.PATTERN_SECONDS
@@ -39,7 +40,7 @@ class Pattern:
     def sub(self, replacement: str, name: str) -> str:
         try:
             return self._timed(lambda seconds: self._compiled.sub(replacement, name, timeout=seconds))
-        except (regex.error, IndexError) as error:
+        except (regex.error, IndexError, ValueError) as error:
             message = f"'{replacement}' is not a valid replacement for '{self.text}': {error}."
             raise ConversionError("invalid_recipe", message) from error
 
@@ -49,7 +50,7 @@ class Pattern:
             if self._seconds_left <= 0:
                 raise TimeoutError
             return call(self._seconds_left)
-        except TimeoutError:
+        except (TimeoutError, MemoryError):
             message = f"The pattern '{self.text}' took over {limits.PATTERN_SECONDS:g} s. Avoid nested repeats."
             raise ConversionError("limit_exceeded", message) from None
         finally:

@@ -6,8 +6,10 @@ import json
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
+from ckptforge import limits
 from ckptforge.errors import ConversionError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -25,12 +27,24 @@ def parse_json_object(data: bytes, where: str) -> dict[str, Any]:
     try:
         document = json.loads(decode(data))
     except RecursionError:
-        raise ConversionError("limit_exceeded", f"{where} is nested too deeply.") from None
+        raise _too_deep(where) from None
+    except UnicodeError:
+        raise ConversionError("corrupt_checkpoint", f"{where} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise ConversionError("corrupt_checkpoint", f"{where} is not valid JSON: {error}.") from error
     if not isinstance(document, dict):
         raise ConversionError("corrupt_checkpoint", f"{where} must hold a JSON object.")
+    level: list[Any] = [document]
+    for _ in range(limits.NESTING):
+        inner = chain.from_iterable(each.values() if type(each) is dict else each for each in level)
+        level = [value for value in inner if type(value) in (dict, list)]
+    if level:
+        raise _too_deep(where)
     return document
+
+
+def _too_deep(where: str) -> ConversionError:
+    return ConversionError("limit_exceeded", f"{where} is nested over {limits.NESTING} levels deep.")
 
 
 def parse_size(text: str) -> int:

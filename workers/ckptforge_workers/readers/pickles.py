@@ -1,7 +1,7 @@
 """Reads pickles as data. Nothing that a pickle names is imported or called.
 
 Python's own unpickler trusts the sizes and nesting that a pickle claims, so even a subclass can be made to exhaust
-memory or the C stack. This one checks each before use.
+memory or the C stack. This one checks each before use, and no instruction costs more than the bytes behind it.
 """
 
 import pickle
@@ -35,56 +35,113 @@ class Stub:
         return f"<{self.name[:100]}>"
 
 
-class PickleEnded(ValueError):
+class PickleEnded(ConversionError):
     """The data stopped before the pickle did."""
 
 
 Builders = Mapping[str, Callable[..., Any]]
-_FAULTS = (ValueError, TypeError, IndexError, KeyError, AttributeError, OverflowError, struct.error)
+MOST_ARGUMENTS = 16
+_FAULTS = (ValueError, TypeError, IndexError, KeyError, AttributeError, OverflowError, struct.error, EOFError)
+_PADDING = b"\0" * 4  # not an opcode, so that the common instructions need not look out for the end
+_UINT32 = struct.Struct("<I").unpack_from
 
 
 def unpickle(
-    data: bytes, where: str, builders: Builders, persistent: Callable[[Any], Any], start: int = 0
+    data: bytes,
+    where: str,
+    builders: Builders,
+    persistent: Callable[[Any], Any],
+    start: int = 0,
+    most_instructions: int | None = None,
 ) -> tuple[Any, int]:
     """Return the object and the offset after it.
 
     A call to a name in `builders` goes to that function of ours; any other becomes a `Stub`.
     """
     limits.require_within(len(data) - start, limits.PICKLE_BYTES, f"The size of the pickle in {where}")
-    machine = _Machine(data, start, where, builders, persistent)
+    machine = _Machine(data, start, builders, persistent)
+    most_instructions = most_instructions or limits.PICKLE_OBJECTS
     try:
-        return machine.run(), machine.position
+        if machine.run(most_instructions):
+            return machine.stack.pop(), machine.position
     except _FAULTS as error:
+        if isinstance(error, EOFError) or machine.position > len(data):
+            raise PickleEnded("corrupt_checkpoint", f"{where} is cut short. Copy it again.") from error
         message = f"{where} is damaged: its pickle makes no sense at byte {machine.position:,}. Copy it again."
         raise ConversionError("corrupt_checkpoint", message) from error
+    except ConversionError as error:
+        raise ConversionError(error.code, f"{where}: {error.message}") from error
+    raise ConversionError("limit_exceeded", f"The pickle in {where} has over {most_instructions:,} instructions.")
 
 
 class _Machine:
-    def __init__(
-        self, data: bytes, start: int, where: str, builders: Builders, persistent: Callable[[Any], Any]
-    ) -> None:
-        self.data, self.position, self.where = data, start, where
+    def __init__(self, data: bytes, start: int, builders: Builders, persistent: Callable[[Any], Any]) -> None:
+        self.data, self.size, self.position = data + _PADDING, len(data), start
         self.builders, self.persistent = builders, persistent
         self.stack: list[Any] = []
-        self.outer_stacks: list[list[Any]] = []
-        self.memo: dict[int, Any] = {}
+        self.marks: list[int] = []
+        self.memo: list[Any] = []
 
-    def run(self) -> Any:
-        for _ in range(limits.PICKLE_OBJECTS):
-            if self.position >= len(self.data):
-                raise PickleEnded
-            opcode = self.data[self.position]
-            self.position += 1
-            if opcode == _STOP:
-                return self.stack.pop()
-            _ACTIONS[opcode](self)
-        message = f"The pickle in {self.where} has over {limits.PICKLE_OBJECTS:,} instructions."
-        raise ConversionError("limit_exceeded", message)
+    def run(self, most_instructions: int) -> bool:
+        """Whether it reached the end. The commonest instructions are inline, in order of frequency, for speed."""
+        data, size, position = self.data, self.size, self.position
+        stack, marks, memo, push, pop = self.stack, self.marks, self.memo, self.stack.append, self.stack.pop
+        try:
+            for _ in range(most_instructions):
+                opcode = data[position]
+                position += 1
+                if opcode == 0x72 and _UINT32(data, position)[0] == len(memo):  # LONG_BINPUT
+                    memo.append(stack[-1])
+                    position += 4
+                elif opcode == 0x68:  # BINGET
+                    push(memo[data[position]])
+                    position += 1
+                elif opcode == 0x94:  # MEMOIZE
+                    memo.append(stack[-1])
+                elif opcode == 0x4B:  # BININT1
+                    push(data[position])
+                    position += 1
+                elif opcode == 0x28:  # MARK
+                    marks.append(len(stack))
+                elif opcode == 0x52 or opcode == 0x81:  # REDUCE, NEWOBJ
+                    args = pop()
+                    stack[-1] = self.call(stack[-1], args)
+                elif opcode == 0x74:  # TUPLE
+                    mark = marks.pop()
+                    stack[mark:] = (tuple(stack[mark:]),)
+                elif opcode == 0x85:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                elif opcode == 0x86:  # TUPLE2
+                    last = pop()
+                    stack[-1] = (stack[-1], last)
+                elif opcode == 0x58:  # BINUNICODE
+                    first = position + 4
+                    position = first + _UINT32(data, position)[0]
+                    if position > size:
+                        raise EOFError
+                    push(data[first:position].decode("utf-8", "surrogatepass"))
+                elif opcode == 0x29:  # EMPTY_TUPLE
+                    push(())
+                elif opcode == 0x4D:  # BININT2
+                    push(data[position] | data[position + 1] << 8)
+                    position += 2
+                elif opcode == 0x6A:  # LONG_BINGET
+                    position += 4
+                    push(memo[_UINT32(data, position - 4)[0]])
+                elif opcode == 0x2E:  # STOP
+                    return True
+                else:
+                    self.position = position
+                    _ACTIONS[opcode](self)
+                    position = self.position
+            return False
+        finally:
+            self.position = max(position, self.position)
 
     def take(self, count: int) -> bytes:
         start = self.position
-        if not 0 <= count <= len(self.data) - start:
-            raise PickleEnded
+        if count > self.size - start:
+            raise EOFError
         self.position += count
         return self.data[start : start + count]
 
@@ -92,43 +149,43 @@ class _Machine:
         return int.from_bytes(self.take(width), "little", signed=signed)
 
     def line(self) -> str:
-        return self.take(self.data.find(b"\n", self.position) + 1 - self.position)[:-1].decode()
-
-    def push(self, value: Any) -> None:
-        self.stack.append(value)
+        end = self.data.find(b"\n", self.position)
+        if end < 0:
+            raise EOFError
+        return self.take(end + 1 - self.position)[:-1].decode()
 
     def pop(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
-
-    def mark(self) -> None:
-        self.outer_stacks.append(self.stack)
-        self.stack = []
+        if len(self.stack) < count:
+            raise IndexError
+        return self._pop_from(len(self.stack) - count)
 
     def since_mark(self) -> list[Any]:
-        values, self.stack = self.stack, self.outer_stacks.pop()
+        return self._pop_from(self.marks.pop())
+
+    def _pop_from(self, index: int) -> list[Any]:
+        values = self.stack[index:]
+        del self.stack[index:]
         return values
 
-    def push_since_mark(self, kind: Callable[[list[Any]], Any]) -> None:
-        values = self.since_mark()
-        self.push(kind(values))
+    def discard(self) -> None:
+        (self.marks if self.marks[-1:] == [len(self.stack)] else self.stack).pop()
 
     def remember(self, index: int) -> None:
+        if index > self.position:  # picklers count up, and each entry takes more than a byte
+            raise IndexError
+        self.memo += [None] * (index + 1 - len(self.memo))
         self.memo[index] = self.stack[-1]
 
-    def long(self, width: int) -> None:
+    def long(self, width: int) -> Any:
         size = self.number(width)
-        self.push(self.number(size, signed=True) if size <= 64 else Stub("int", (self.take(size),)))
+        return self.number(size, signed=True) if size <= 64 else Stub("int", (self.take(size),))
 
-    def named(self, module: Any, name: Any) -> None:
-        if not isinstance(module, str) or not isinstance(name, str):
+    def call(self, function: Any, args: Any) -> Any:
+        if type(args) is not tuple:
             raise TypeError
-        self.push(Global(f"{'builtins' if module == '__builtin__' else module[:200]}.{name[:200]}"))
-
-    def call(self, function: Any, args: Any, *_keywords: Any) -> None:
-        if not isinstance(args, tuple):
-            raise TypeError
-        name = function.name if isinstance(function, Global) else "object"
-        self.push(self.builders[name](*args) if name in self.builders else Stub(name, args))
+        name = function.name if type(function) is Global else "object"
+        builder = self.builders.get(name)
+        return builder(*args) if builder and len(args) <= MOST_ARGUMENTS else Stub(name, args)
 
     def build(self) -> None:
         state = self.stack.pop()
@@ -141,81 +198,80 @@ class _Machine:
 
     def set_items(self, values: list[Any]) -> None:
         target = self.stack[-1]
-        (target.entries if isinstance(target, Stub) else target).update(_as_dict(values))
+        _with_items(target.entries if isinstance(target, Stub) else target, values)
 
 
-def _as_dict(values: list[Any]) -> dict[Any, Any]:
-    return {safe_key(key): value for key, value in zip(values[::2], values[1::2], strict=True)}
+def _named(module: Any, name: Any) -> Global:
+    if not isinstance(module, str) or not isinstance(name, str):
+        raise TypeError
+    return Global(f"{'builtins' if module == '__builtin__' else module[:200]}.{name[:200]}")
+
+
+def _with_items(target: Any, values: list[Any]) -> Any:
+    if type(target) is not dict:
+        raise TypeError
+    for index in range(0, len(values), 2):
+        key = values[index]
+        target[key if type(key) is str else safe_key(key)] = values[index + 1]
+    return target
 
 
 def safe_key(key: Any) -> Any:
-    """Hashing a tuple walks all of it, so one that nests or is long is kept in a stub, hashed by identity."""
-    if isinstance(key, str | int):
-        return key
-    if isinstance(key, tuple) and len(key) <= limits.DIMENSIONS and all(isinstance(k, str | int) for k in key):
-        return key
-    return Stub("key", (key,)) if isinstance(key, tuple | list | dict) else key
+    """Hashing a tuple walks all of it, and huge numbers can be made to collide. Stubs hash by identity."""
+    risky = abs(key) >= 2**60 if isinstance(key, int) else isinstance(key, tuple | list | dict)
+    return Stub("key", (key,)) if risky else key
 
 
-def _text(machine: _Machine, width: int) -> None:
-    machine.push(machine.take(machine.number(width)).decode(errors="replace"))
+def _pushing(make: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
+    return lambda machine: machine.stack.append(make(machine))
 
 
-_STOP = pickle.STOP[0]
-_BY_OPCODE: dict[bytes, Callable[[_Machine], object]] = {
-    pickle.PROTO: lambda m: m.take(1),
-    pickle.FRAME: lambda m: m.take(8),
-    pickle.MARK: _Machine.mark,
-    pickle.POP: lambda m: m.stack.pop() if m.stack else m.since_mark(),
-    pickle.POP_MARK: _Machine.since_mark,
-    pickle.DUP: lambda m: m.push(m.stack[-1]),
-    pickle.NONE: lambda m: m.push(None),
-    pickle.NEWTRUE: lambda m: m.push(True),
-    pickle.NEWFALSE: lambda m: m.push(False),
-    pickle.INT: lambda m: m.push(int(m.line())),
-    pickle.LONG: lambda m: m.push(int(m.line().removesuffix("L"))),
-    pickle.BININT: lambda m: m.push(m.number(4, signed=True)),
-    pickle.BININT1: lambda m: m.push(m.number(1)),
-    pickle.BININT2: lambda m: m.push(m.number(2)),
+_VALUES: dict[bytes, Callable[[_Machine], Any]] = {
+    pickle.DUP: lambda m: m.stack[-1],
+    pickle.INT: lambda m: int(m.line()),
+    pickle.LONG: lambda m: int(m.line().removesuffix("L")),
+    pickle.BININT: lambda m: m.number(4, signed=True),
     pickle.LONG1: lambda m: m.long(1),
     pickle.LONG4: lambda m: m.long(4),
-    pickle.BINFLOAT: lambda m: m.push(struct.unpack(">d", m.take(8))[0]),
-    pickle.SHORT_BINUNICODE: lambda m: _text(m, 1),
-    pickle.BINUNICODE: lambda m: _text(m, 4),
-    pickle.BINUNICODE8: lambda m: _text(m, 8),
-    pickle.SHORT_BINSTRING: lambda m: _text(m, 1),
-    pickle.BINSTRING: lambda m: _text(m, 4),
-    pickle.SHORT_BINBYTES: lambda m: m.push(m.take(m.number(1))),
-    pickle.BINBYTES: lambda m: m.push(m.take(m.number(4))),
-    pickle.BINBYTES8: lambda m: m.push(m.take(m.number(8))),
-    pickle.BYTEARRAY8: lambda m: m.push(m.take(m.number(8))),
-    pickle.EMPTY_TUPLE: lambda m: m.push(()),
-    pickle.TUPLE1: lambda m: m.push(tuple(m.pop(1))),
-    pickle.TUPLE2: lambda m: m.push(tuple(m.pop(2))),
-    pickle.TUPLE3: lambda m: m.push(tuple(m.pop(3))),
-    pickle.TUPLE: lambda m: m.push_since_mark(tuple),
-    pickle.EMPTY_LIST: lambda m: m.push([]),
-    pickle.LIST: lambda m: m.push_since_mark(list),
+    pickle.BINFLOAT: lambda m: struct.unpack(">d", m.take(8))[0],
+    pickle.SHORT_BINUNICODE: lambda m: m.take(m.number(1)).decode("utf-8", "surrogatepass"),
+    pickle.BINUNICODE8: lambda m: m.take(m.number(8)).decode("utf-8", "surrogatepass"),
+    pickle.SHORT_BINSTRING: lambda m: m.take(m.number(1)).decode(errors="replace"),  # Python 2: text or bytes
+    pickle.BINSTRING: lambda m: m.take(m.number(4)).decode(errors="replace"),
+    pickle.SHORT_BINBYTES: lambda m: m.take(m.number(1)),
+    pickle.BINBYTES: lambda m: m.take(m.number(4)),
+    pickle.BINBYTES8: lambda m: m.take(m.number(8)),
+    pickle.BYTEARRAY8: lambda m: m.take(m.number(8)),
+    pickle.TUPLE3: lambda m: tuple(m.pop(3)),
+    pickle.EMPTY_LIST: lambda m: [],
+    pickle.LIST: _Machine.since_mark,
+    pickle.EMPTY_SET: lambda m: [],  # sets become lists: their members need not be hashed
+    pickle.FROZENSET: _Machine.since_mark,
+    pickle.DICT: lambda m: _with_items({}, m.since_mark()),
+    pickle.GLOBAL: lambda m: _named(m.line(), m.line()),
+    pickle.STACK_GLOBAL: lambda m: _named(*m.pop(2)),
+    pickle.NEWOBJ_EX: lambda m: m.call(*m.pop(3)[:2]),
+    pickle.OBJ: lambda m: Stub("object", tuple(m.since_mark())),
+}
+_EFFECTS: dict[bytes, Callable[[_Machine], object]] = {
+    pickle.PROTO: lambda m: m.take(1),
+    pickle.FRAME: lambda m: m.take(8),
+    pickle.POP: _Machine.discard,
+    pickle.POP_MARK: _Machine.since_mark,
+    pickle.NONE: lambda m: m.stack.append(None),
+    pickle.NEWTRUE: lambda m: m.stack.append(True),
+    pickle.NEWFALSE: lambda m: m.stack.append(False),
+    pickle.EMPTY_DICT: lambda m: m.stack.append({}),
     pickle.APPEND: lambda m: m.extend(m.pop(1)),
     pickle.APPENDS: lambda m: m.extend(m.since_mark()),
-    pickle.EMPTY_SET: lambda m: m.push([]),  # sets become lists: their members need not be hashed
     pickle.ADDITEMS: lambda m: m.extend(m.since_mark()),
-    pickle.FROZENSET: lambda m: m.push_since_mark(list),
-    pickle.EMPTY_DICT: lambda m: m.push({}),
-    pickle.DICT: lambda m: m.push_since_mark(_as_dict),
     pickle.SETITEM: lambda m: m.set_items(m.pop(2)),
     pickle.SETITEMS: lambda m: m.set_items(m.since_mark()),
     pickle.BINPUT: lambda m: m.remember(m.number(1)),
     pickle.LONG_BINPUT: lambda m: m.remember(m.number(4)),
-    pickle.MEMOIZE: lambda m: m.remember(len(m.memo)),
-    pickle.BINGET: lambda m: m.push(m.memo[m.number(1)]),
-    pickle.LONG_BINGET: lambda m: m.push(m.memo[m.number(4)]),
-    pickle.GLOBAL: lambda m: m.named(m.line(), m.line()),
-    pickle.STACK_GLOBAL: lambda m: m.named(*m.pop(2)),
-    pickle.REDUCE: lambda m: m.call(*m.pop(2)),
-    pickle.NEWOBJ: lambda m: m.call(*m.pop(2)),
-    pickle.NEWOBJ_EX: lambda m: m.call(*m.pop(3)),
     pickle.BUILD: _Machine.build,
-    pickle.BINPERSID: lambda m: m.push(m.persistent(m.stack.pop())),
+    pickle.BINPERSID: lambda m: m.stack.append(m.persistent(m.stack.pop())),
 }
-_ACTIONS = {opcode[0]: action for opcode, action in _BY_OPCODE.items()}
+_ACTIONS = {code[0]: _pushing(make) for code, make in _VALUES.items()} | {
+    code[0]: effect for code, effect in _EFFECTS.items()
+}

@@ -7,7 +7,7 @@ from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
 from ckptforge.text import parse_json_object
-from ckptforge_workers.readers.torch_pickle import as_shape
+from ckptforge_workers.readers.torch_pickle import as_shape, as_tensor_shape
 from ckptforge_workers.tensors import LazyTensor, Stored
 from ckptforge_workers.tensors.dtypes import BY_SAFETENSORS_CODE, is_packed
 
@@ -18,6 +18,7 @@ def read_safetensors(file: File) -> dict[str, LazyTensor]:
     limits.require_within(length, limits.HEADER_BYTES, f"The size of the header in {file.uri}")
     header = parse_json_object(file.read(8, length), f"The header of {file.uri}")
     header.pop("__metadata__", None)
+    limits.require_within(max(map(len, header), default=0), limits.NAME_LENGTH, f"The length of a name in {file.uri}")
     limits.require_within(len(header), limits.TENSORS, f"The number of tensors in {file.uri}")
     tensors = {name: _tensor(file, 8 + length, name, description) for name, description in header.items()}
     position = 8 + length
@@ -30,10 +31,11 @@ def read_safetensors(file: File) -> dict[str, LazyTensor]:
 
 def _tensor(file: File, data_offset: int, name: str, description: Any) -> Stored:
     try:
-        code, shape = description["dtype"], as_shape(description["shape"])
+        code, shape = description["dtype"], as_tensor_shape(description["shape"])
         start, stop = as_shape(description["data_offsets"])
         if code not in BY_SAFETENSORS_CODE:
-            raise ConversionError("unsupported_feature", f"{name} in {file.uri} has a dtype that torch lacks: {code}.")
+            message = f"{name} in {file.uri} has a dtype that torch lacks: {str(code)[:40]}."
+            raise ConversionError("unsupported_feature", message)
         dtype = BY_SAFETENSORS_CODE[code]
         if is_packed(dtype):
             shape = (*shape[:-1], shape[-1] // 2)

@@ -4,6 +4,7 @@ import re
 
 from ckptforge.manifest import LineageEntry, Manifest, manifest_name
 from ckptforge.storage import File, Folder
+from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 
 _ALLOWED = re.compile(
     r"""(config|generation_config|quantize_config|quantization_config|hf_quant_config)\.json
@@ -26,7 +27,10 @@ def find_side_files(folder: Folder) -> dict[str, File]:
         wanted = name == "additional_chat_templates" or ("modules.json" in found and _SENTENCE_MODULE.fullmatch(name))
         if wanted and (inner := folder.folder(name)):
             found |= {f"{name}/{file}": inner.file(file) for file in inner.file_names if _IN_SUBFOLDER.fullmatch(file)}
-    return {name: file for name, file in found.items() if file}
+    files = {name: file for name, file in found.items() if file}
+    for file in files.values():
+        refuse_lfs_pointer(file)
+    return files
 
 
 def find_lineage(folder: Folder, single_file: str | None) -> tuple[LineageEntry, ...]:

@@ -1,48 +1,111 @@
 """A file written by torch.save."""
 
+import threading
+from collections import OrderedDict
 from typing import Any
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
-from ckptforge_workers.readers.sniffing import sniff
+from ckptforge_workers.readers.legacy import LegacyArchive
+from ckptforge_workers.readers.sniffing import FileKind, sniff
 from ckptforge_workers.readers.torch_pickle import TensorRef, load_torch_pickle
 from ckptforge_workers.readers.zips import Zip
 from ckptforge_workers.tensors import LazyTensor, Stored, strided
 from ckptforge_workers.tensors.layout import span
 
 
-class TorchFile:
-    """`root` is the saved object, with a `TensorRef` in place of each tensor."""
+class _RecentPickles:
+    """Ranks write the same pickle, but for the name of their device, so hundreds of files need only a few parses."""
 
-    def __init__(self, file: File) -> None:
-        self.file = file
-        sniff(file)
-        self._zip = Zip(file)
-        pickles = [name for name in self._zip.entries if name.partition("/")[2] == "data.pkl"]
-        self._top = pickles[0].removesuffix("data.pkl") if len(pickles) == 1 else None
-        if self._top is None or f"{self._top}constants.pkl" in self._zip.entries:
-            raise ConversionError("unsupported_format", f"{file.uri} is a zip, but not one that torch.save wrote.")
-        self.root: Any = load_torch_pickle(self._zip.read(pickles[0], limits.PICKLE_BYTES), file.uri)[0]
-        order = self._zip.entries.get(f"{self._top}byteorder")
+    MOST_BYTES = 8 * 2**20
+
+    def __init__(self) -> None:
+        self._roots: OrderedDict[bytes, Any] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def load(self, data: bytes, where: str) -> Any:
+        with self._lock:
+            root = self._roots.pop(data) if data in self._roots else load_torch_pickle(data, where)[0]
+            self._roots[data] = root
+            while len(self._roots) > 32 or sum(map(len, self._roots)) > self.MOST_BYTES:
+                self._roots.popitem(last=False)
+            return root
+
+
+_recent = _RecentPickles()
+
+
+class ZipArchive:
+    """torch.save's zip: a whole file, or `length` bytes of one from `start`."""
+
+    def __init__(self, file: File, start: int = 0, length: int | None = None) -> None:
+        self._zip = Zip(file, start, length)
+        self._top = next(iter(self._zip.entries), "").partition("/")[0]
+        if f"{self._top}/constants.pkl" in self._zip.entries:
+            message = f"{file.uri} is a TorchScript program. Load it with torch.jit.load and save its state_dict()."
+            raise ConversionError("unsupported_format", message)
+        if f"{self._top}/data.pkl" not in self._zip.entries:
+            raise ConversionError("unsupported_format", f"{file.uri} is a zip, but not from torch.save. Unpack it.")
+        order = self._zip.entries.get(f"{self._top}/byteorder")
         if order and order.size != len("little"):
             raise ConversionError("unsupported_format", f"{file.uri} was saved on a big-endian machine.")
+        self.root = _recent.load(self._zip.read(f"{self._top}/data.pkl", limits.PICKLE_BYTES), file.uri)
+
+    @property
+    def pickle_offset(self) -> int:
+        return self._zip.data_offset(f"{self._top}/data.pkl")
+
+    def locate(self, key: str) -> tuple[int, int] | None:
+        """A storage's offset in the file, and its size."""
+        name = f"{self._top}/data/{key}"
+        entry = self._zip.entries.get(name)
+        return (self._zip.data_offset(name), entry.size) if entry else None
+
+
+class TorchFile:
+    """`root` is the saved object, with a `TensorRef` in place of each tensor. Files share it: do not change it."""
+
+    def __init__(self, file: File, kind: FileKind | None = None) -> None:
+        self.file = file
+        kind = kind or sniff(file)
+        if kind == "safetensors":
+            raise ConversionError("unsupported_format", f"{file.uri} is a safetensors file, not a torch.save one.")
+        self._archive = LegacyArchive(file) if kind == "legacy" else ZipArchive(file)
+        self.root: Any = self._archive.root
         self._bound: dict[TensorRef, LazyTensor] = {}
 
     def tensor(self, ref: TensorRef) -> LazyTensor:
         """Equal references give one object, which is what a tie is."""
         if 0 in ref.shape:
             return Stored(self.file, 0, ref.shape, ref.dtype)
-        if ref not in self._bound:
-            self._bound[ref] = self._bind(ref)
-        return self._bound[ref]
+        tensor = self._bound.get(ref)
+        if tensor is None:
+            tensor = self._bound[ref] = view_at(self.file, storage_offset(self.file, self._archive, ref), ref)
+        return tensor
 
-    def _bind(self, ref: TensorRef) -> LazyTensor:
-        name = f"{self._top}data/{ref.storage.key}"
-        entry = self._zip.entries.get(name)
-        size = ref.storage.numel * ref.storage.dtype.itemsize
-        if not entry or entry.size != size or (ref.offset + span(ref.shape, ref.strides)) * ref.dtype.itemsize > size:
-            message = f"{self.file.uri} is damaged: storage {ref.storage.key[:40]} is missing or of the wrong size."
-            raise ConversionError("corrupt_checkpoint", message)
-        storage = Stored(self.file, self._zip.data_offset(name), (size // ref.dtype.itemsize,), ref.dtype)
-        return strided(storage, ref.offset, ref.shape, ref.strides)
+
+def storage_offset(file: File, archive: ZipArchive | LegacyArchive, ref: TensorRef) -> int:
+    """Where a view's storage starts, once it is known to hold all of the view."""
+    offset, size = archive.locate(ref.storage.key) or (0, -1)
+    if size != ref.storage.nbytes or (ref.offset + span(ref.shape, ref.strides)) * ref.dtype.itemsize > size:
+        message = f"{file.uri} is damaged: storage {ref.storage.key[:40]} is missing or of the wrong size."
+        raise ConversionError("corrupt_checkpoint", f"{message} Copy it again.")
+    return offset
+
+
+def view_at(file: File, offset: int, ref: TensorRef) -> LazyTensor:
+    """The view, of a storage that starts at `offset`."""
+    if _is_contiguous(ref):
+        return Stored(file, offset + ref.offset * ref.dtype.itemsize, ref.shape, ref.dtype)
+    storage = Stored(file, offset, (ref.storage.nbytes // ref.dtype.itemsize,), ref.dtype)
+    return strided(storage, ref.offset, ref.shape, ref.strides)
+
+
+def _is_contiguous(ref: TensorRef) -> bool:
+    expected = 1
+    for size, stride in zip(ref.shape[::-1], ref.strides[::-1], strict=True):
+        if stride != expected:
+            return False
+        expected *= size
+    return True

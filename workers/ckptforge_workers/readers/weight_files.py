@@ -1,16 +1,19 @@
 """Plain weights: one file, or the files that a model folder holds."""
 
+import re
+from functools import partial
+from typing import Any
+
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
 from ckptforge.storage import File, Folder
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import Checkpoint, Origin
-from ckptforge_workers.readers.parallel import in_parallel
+from ckptforge_workers.readers import parts, shards
 from ckptforge_workers.readers.safetensors_file import read_safetensors
 from ckptforge_workers.readers.sniffing import sniff
-from ckptforge_workers.readers.state_dicts import read_state_dict
+from ckptforge_workers.readers.state_dicts import TOP_LEVEL, find_state_dict
 from ckptforge_workers.readers.torch_file import TorchFile
-from ckptforge_workers.tensors import LazyTensor
 
 # In the order that transformers prefers them.
 _STANDARD_NAMES = (
@@ -21,47 +24,67 @@ _STANDARD_NAMES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
+_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\.\w+")
+_FACTS = {"global_step": "step", "global_steps": "step", "step": "step", "epoch": "epoch"}
 
 
-def read_file(file: File, source: Source) -> Checkpoint:
-    if sniff(file) == "safetensors":
-        return Checkpoint(read_safetensors(file), Origin(source, "safetensors"))
-    found = read_state_dict(TorchFile(file), source.key)
-    warnings = (f"Left out of {file.name}, not being tensors: {listing(found.skipped)}.",) if found.skipped else ()
-    resolved = source.model_copy(update={"key": found.key or None})
-    return Checkpoint(found.tensors, Origin(resolved, "torch", warnings=warnings))
+def read_file(file: File, source: Source, folder: Folder | None = None) -> Checkpoint:
+    """A file that has to be a whole model, or the index of one. `folder` is the one that holds it."""
+    if folder:
+        parts.refuse_unfinished(folder)
+        parts.refuse_unfinished(folder, file.name)
+        if file.name.endswith(shards.INDEX_SUFFIX):
+            return shards.read_indexed(folder, file, partial(_read_tensors, source))
+    parts.refuse_part(file, folder)
+    return _read_tensors(source, file)
 
 
-def read_folder(folder: Folder, source: Source) -> Checkpoint:
-    names = [name for name in _STANDARD_NAMES if name in folder.file_names][:1]
-    names = names or [name for name in folder.file_names if name.endswith(_WEIGHT_SUFFIXES)]
-    if len(names) > 1:
+def read_folder(folder: Folder, source: Source) -> Checkpoint | None:
+    """None when the folder holds no weight files."""
+    names = _weight_names(folder)
+    if len(names) > 1 or (names and parts.SHARD_NAME.fullmatch(names[0])):
+        if family := shards.numbered_family(names):
+            if names[0].startswith("shard-"):
+                parts.refuse_part(folder.storage.open(folder.listing.files[names[0]]), folder)
+            return shards.read_numbered(folder, family, partial(_read_tensors, source))
         message = f"{folder.uri} holds several weight files: {listing(names)}. Give one of them as the source."
         raise ConversionError("ambiguous_input", message)
     file = folder.file(names[0]) if names else None
-    if file is None:
-        raise ConversionError("unsupported_format", f"{folder.uri} holds no checkpoint.")
-    return _read_shards(folder, file, source) if file.name.endswith(".json") else read_file(file, source)
+    return read_file(file, source, folder) if file else None
 
 
-def _read_shards(folder: Folder, index: File, source: Source) -> Checkpoint:
-    homes = index.read_json().get("weight_map")
-    if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
-        raise ConversionError("corrupt_checkpoint", f"{index.uri} has no valid weight_map.")
+def _weight_names(folder: Folder) -> list[str]:
+    present = [name for name in folder.file_names if _WEIGHTS.fullmatch(name) and not _TRAINING_STATE.fullmatch(name)]
+    for name in _STANDARD_NAMES:
+        if name.startswith("adapter") and (numbered := [n for n in present if parts.SHARD_NAME.fullmatch(n)]):
+            return numbered
+        if name in present:
+            index = folder.file(name + shards.INDEX_SUFFIX)
+            is_one_of_the_shards = index and name in shards.read_index(index).values()
+            return [name + shards.INDEX_SUFFIX if is_one_of_the_shards else name]
+    return [name for name in present if name.endswith(shards.INDEX_SUFFIX)] or present
 
-    def read_shard(name: str) -> Checkpoint:
-        file = folder.file(name)
-        if file is None:
-            raise ConversionError("incomplete_checkpoint", f"{name}, which {index.uri} lists, is not in its folder.")
-        return read_file(file, source)
 
-    shards = in_parallel(read_shard, sorted(set(homes.values())), folder)
-    tensors: dict[str, LazyTensor] = {}
-    for shard in shards:
-        if twice := tensors.keys() & shard.tensors.keys():
-            raise ConversionError("corrupt_checkpoint", f"Two shards in {folder.uri} hold {listing(sorted(twice))}.")
-        tensors.update(shard.tensors)
-    if missing := [name for name in homes if name not in tensors]:
-        raise ConversionError("incomplete_checkpoint", f"No shard holds {listing(missing)}, which {index.uri} lists.")
-    return Checkpoint(tensors, shards[0].origin)
+def _read_tensors(source: Source, file: File) -> Checkpoint:
+    kind = sniff(file)
+    if kind == "safetensors":
+        if source.key not in (None, TOP_LEVEL):
+            message = f"{file.uri} has no key {source.key!r}: safetensors is flat. Use `keep` and `strip_prefix` steps."
+            raise ConversionError("tensor_not_found", message)
+        return Checkpoint(read_safetensors(file), Origin(source, "safetensors"))
+    saved = TorchFile(file, kind)
+    parts.refuse_saved_part(file, saved.root, source)
+    from_deepspeed = isinstance(saved.root, dict) and "ds_version" in saved.root
+    found = find_state_dict(saved.root, source.key or ("module" if from_deepspeed else None), file.uri)
+    warnings = found.warnings(file.name)
+    if from_deepspeed:
+        warnings += (f"{file.name} has weights in training precision. For the master weights, give its folder.",)
+    resolved = source if found.key == TOP_LEVEL else source.model_copy(update={"key": found.key})
+    tensors = {name: saved.tensor(ref) for name, ref in found.refs.items()}
+    return Checkpoint(tensors, Origin(resolved, "torch", _facts(saved.root), warnings=warnings))
+
+
+def _facts(root: Any) -> dict[str, int]:
+    entries = root if isinstance(root, dict) else {}
+    return {fact: entries[name] for name, fact in _FACTS.items() if type(entries.get(name)) is int}

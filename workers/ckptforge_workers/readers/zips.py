@@ -35,7 +35,7 @@ class Zip:
         self.file, self._start = file, start
         self._length = file.size - start if length is None else length
         file.require_range(start, self._length)
-        self._tail, self._tail_offset = b"", self._length
+        self._held, self._held_offset = b"", 0
         self._written_by_torch = False
         try:
             self.entries = self._read_directory()
@@ -46,7 +46,10 @@ class Zip:
         """A small entry's content, checked against its CRC."""
         entry = self.entries[name]
         limits.require_within(entry.size, limit, f"The size of {name} in {self.file.uri}")
+        if self.file.store.remote and 0 <= entry.end - entry.header_offset - entry.size < 2**16:
+            self._hold(entry.header_offset, entry.end)  # its header and content, in one request
         data = self._read(self.data_offset(name) - self._start, entry.size)
+        self._held, self._held_offset = b"", 0
         if entry.crc and zlib.crc32(data) != entry.crc:  # torch can be told to write zeros
             raise self._damaged(f"{name} fails its checksum")
         return data
@@ -83,16 +86,21 @@ class Zip:
     def _read(self, offset: int, length: int) -> bytes:
         if offset < 0 or offset + length > self._length:
             raise self._damaged("its zip directory points outside it")
-        if offset >= self._tail_offset:
-            return self._tail[offset - self._tail_offset :][:length]
+        first = offset - self._held_offset
+        if 0 <= first <= len(self._held) - length:
+            return self._held[first : first + length]
         return self.file.read(self._start + offset, length)
+
+    def _hold(self, start: int, stop: int) -> None:
+        """Keep these bytes for the reads that follow."""
+        self._held, self._held_offset = self._read(start, stop - start), start
 
     def _find_end_record(self) -> int:
         # The record is last unless the archive has a comment, which is at most 64 KiB.
         for reach in (8192 if self.file.store.remote else 128, 2**16 + 128):
             offset = max(0, self._length - reach)
-            self._tail, self._tail_offset = self._read(offset, self._length - offset), offset
-            if (found := self._tail.rfind(b"PK\x05\x06")) >= 0:
+            self._hold(offset, self._length)
+            if (found := self._held.rfind(b"PK\x05\x06", 0, 4 - _END.size)) >= 0:
                 return offset + found
         raise self._damaged("it is cut short (its zip directory is missing)")
 
@@ -113,16 +121,19 @@ class Zip:
 
     def _parse_entries(self, directory: bytes) -> dict[str, ZipEntry]:
         entries, position = {}, 0
+        text = directory.decode("latin-1")  # one character for each byte
         while position < len(directory):
-            signature, flags, method, crc, packed, size, *lengths, offset = _CENTRAL.unpack_from(directory, position)
-            name_end = position + _CENTRAL.size + lengths[0]
-            name = directory[position + _CENTRAL.size : name_end].decode("latin-1")  # one character for each byte
+            record = _CENTRAL.unpack_from(directory, position)
+            signature, flags, method, crc, packed, size, name_length, extra_length, comment_length, offset = record
+            name_end = position + _CENTRAL.size + name_length
+            name = text[name_end - name_length : name_end]
             if signature != b"PK\x01\x02" or name in entries:
                 raise self._damaged("its zip directory is broken")
-            wide = _zip64_values(directory[name_end : name_end + lengths[1]])
-            size, packed, offset = (wide.pop(0) if value == _IN_ZIP64 else value for value in (size, packed, offset))
-            entries[name] = ZipEntry(offset, size, crc, flags, compressed=method != 0 or packed != size)
-            position += _CENTRAL.size + sum(lengths)
+            if extra_length:
+                wide = _zip64_values(directory[name_end : name_end + extra_length])
+                size, packed, offset = [wide.pop(0) if each == _IN_ZIP64 else each for each in (size, packed, offset)]
+            entries[name] = ZipEntry(offset, size, crc, flags, method != 0 or packed != size)
+            position = name_end + extra_length + comment_length
         return entries
 
     def _damaged(self, why: str) -> ConversionError:

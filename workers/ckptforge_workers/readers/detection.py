@@ -1,0 +1,66 @@
+"""Finds what a source names, and the reader for it."""
+
+from dataclasses import replace
+
+from ckptforge import locations
+from ckptforge.errors import ConversionError
+from ckptforge.recipe.source import Source
+from ckptforge.storage import File, Folder, Storage
+from ckptforge.text import did_you_mean, listing
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.readers.dcp import ACCELERATE_FOLDER, read_dcp
+from ckptforge_workers.readers.deepspeed import read_deepspeed
+from ckptforge_workers.readers.parts import refuse_unfinished
+from ckptforge_workers.readers.runs import choose_save, saves_in
+from ckptforge_workers.readers.side_files import find_lineage, find_side_files
+from ckptforge_workers.readers.weight_files import read_file, read_folder
+
+
+def read_source(source: Source, storage: Storage) -> Checkpoint:
+    """The source itself, with its side files and without its base."""
+    found = _locate(source.uri, storage)
+    if source.checkpoint is not None:
+        found, source = choose_save(found, source)
+    if isinstance(found, File):
+        if source.tag is not None:
+            message = f"{found.uri} is a file, so it has no tag {source.tag!r}. Give a DeepSpeed checkpoint's folder."
+            raise ConversionError("source_not_found", message)
+        folder = storage.folder_above(found.uri)
+        single_file = None if found.name.endswith(".index.json") else found.name
+        return _with_surroundings(read_file(found, source, folder), folder, single_file)
+    checkpoint = _read_any(found, source)
+    if checkpoint is None and source.checkpoint is None and saves_in(found):
+        found, source = choose_save(found, source)
+        checkpoint = _read_any(found, source)
+    if checkpoint is None:
+        contents = listing([f"{name}/" for name in found.folder_names] + found.file_names) or "nothing"
+        raise ConversionError("unsupported_format", f"{found.uri} holds no checkpoint. It holds: {contents}.")
+    return checkpoint
+
+
+def _locate(location: str, storage: Storage) -> File | Folder:
+    try:
+        return storage.locate(location)
+    except ConversionError as error:
+        uri = locations.normalize(location)
+        if error.code != "source_not_found" or not (above := storage.folder_above(uri)):
+            raise
+        hint = did_you_mean(locations.name(uri), above.folder_names + above.file_names)
+        raise ConversionError(error.code, error.message + hint) from None
+
+
+def _read_any(folder: Folder, source: Source) -> Checkpoint | None:
+    refuse_unfinished(folder)
+    if deepspeed := read_deepspeed(folder, source):
+        return _with_surroundings(deepspeed, next(iter(deepspeed.origin.folders), None), None)
+    checkpoint = read_dcp(folder, source) or read_folder(folder, source)
+    if checkpoint is None and (inner := folder.folder(ACCELERATE_FOLDER)):
+        checkpoint = read_dcp(inner, source)
+    return _with_surroundings(checkpoint, folder, None) if checkpoint else None
+
+
+def _with_surroundings(checkpoint: Checkpoint, folder: Folder | None, single_file: str | None) -> Checkpoint:
+    if folder is None:
+        return checkpoint
+    origin = replace(checkpoint.origin, folders=(folder,))
+    return Checkpoint(checkpoint.tensors, origin, find_side_files(folder), find_lineage(folder, single_file))

@@ -1,0 +1,66 @@
+"""Files that look like a whole model and are a part of one."""
+
+import re
+from typing import Any
+
+from ckptforge.errors import ConversionError
+from ckptforge.manifest import manifest_name
+from ckptforge.recipe.source import Source
+from ckptforge.storage import File, Folder
+
+SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
+_GIVE_FOLDER = "Give the folder that holds all of them as the source"
+_JOIN_FIRST = "Join the parts with the tool that saved them, then convert the result"
+# The pattern of a part's name, and the error for it.
+_PART_NAMES = {
+    r"shard-\d+-model-\d+-of-\d+\.safetensors": ("unsupported_feature", _JOIN_FIRST),
+    r"__\d+_\d+\.distcp|.*_optim_states\.pt|layer_\d+.*model_states\.pt": ("incomplete_checkpoint", _GIVE_FOLDER),
+    r"zero_pp_rank_\d+_mp_rank_\d+_model_states\.pt": ("incomplete_checkpoint", _GIVE_FOLDER),
+    r"consolidated\.(?!00)\d\d\.pth|pytorch_model_fsdp(_\d+)?_rank\d+\.bin": ("unsupported_feature", _JOIN_FIRST),
+}
+
+
+def refuse_part(file: File, folder: Folder | None) -> None:
+    """By its name, and those of its neighbours."""
+    for pattern, (code, advice) in _PART_NAMES.items():
+        if re.fullmatch(pattern, file.name):
+            raise _part(code, file, advice)
+    shard = SHARD_NAME.fullmatch(file.name)
+    if shard and (int(shard["number"]), int(shard["count"])) != (1, 1):
+        message = f"{file.uri} is one shard of {int(shard['count'])}, so it holds only part of a model."
+        raise ConversionError("incomplete_checkpoint", f"{message} {_GIVE_FOLDER}.")
+    if folder and file.name == "consolidated.00.pth" and "consolidated.01.pth" in folder.file_names:
+        raise _part("unsupported_feature", file, _JOIN_FIRST)
+
+
+def refuse_saved_part(file: File, root: Any, source: Source) -> None:
+    """By what a trainer wrote beside the weights."""
+    if not isinstance(root, dict):
+        return
+    arguments = getattr(root.get("args"), "state", None)  # Megatron's
+    if any(_above(arguments, f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline", "expert")):
+        raise _part("unsupported_feature", file, _JOIN_FIRST)
+    if "ds_version" not in root and "ds_config" not in root:
+        return
+    config = root.get("ds_config")
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    split = _above(root, "mp_world_size", 1) or root.get("num_experts") or _above(zero, "stage", 2)
+    excluded = _above(zero, "stage", 1) and root.get("frozen_param_shapes", {}) is None
+    if split or not root.get("module") or (excluded and not (source.base or source.trainable_only)):
+        raise _part("incomplete_checkpoint", file, _GIVE_FOLDER)
+
+
+def refuse_unfinished(folder: Folder, single_file: str | None = None) -> None:
+    manifest = manifest_name(single_file)
+    if f"{manifest}.in-progress" in folder.listing.files and manifest not in folder.listing.files:
+        message = f"{folder.uri} holds an unfinished ckptforge output: {manifest} is not there yet."
+        raise ConversionError("incomplete_checkpoint", f"{message} Wait for that conversion, or run it again.")
+
+
+def _above(settings: Any, name: str, most: int) -> bool:
+    value = settings.get(name) if isinstance(settings, dict) else None
+    return isinstance(value, int) and value > most
+
+
+def _part(code: str, file: File, advice: str) -> ConversionError:
+    return ConversionError(code, f"{file.uri} is one of several files that make up a checkpoint. {advice}.")
