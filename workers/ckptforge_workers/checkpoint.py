@@ -31,6 +31,7 @@ class Origin:
     trained_dtype: torch.dtype | None = None
     frozen_excluded: bool = False  # saved without its frozen tensors, and nothing has supplied them
     warnings: tuple[str, ...] = ()
+    unsaved: tuple[str, ...] = ()  # tensors that it names without values, which the base must have
 
     def beside(self, name: str) -> File | None:
         """A file next to the weights, whether or not it is one that comes along."""

@@ -15,6 +15,7 @@ from ckptforge.storage import Storage
 from ckptforge_workers.checkpoint import Checkpoint, Json
 from ckptforge_workers.engine.reports import report_step, summarize
 from ckptforge_workers.readers import open_source
+from ckptforge_workers.readers.base import require_whole
 from ckptforge_workers.steps import apply_step
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.tensors.dtypes import BY_NAME
@@ -27,7 +28,7 @@ class Preparation:
         self.warnings: dict[str, None] = {}
         self._steps: list[tuple[str, StepContext, StepReport]] = []
         dtype = BY_NAME[recipe.output.dtype] if recipe.output.dtype else None
-        checkpoint = self._open(recipe.source)
+        checkpoint = self._open(recipe.source, adapter_will_do=recipe.output.format == "peft")
         self._origin = checkpoint.origin
         for number, step in enumerate(recipe.steps, 1):
             label = f"Step {number} ({step.op})"
@@ -48,8 +49,9 @@ class Preparation:
     def _warn_as(self, label: str, message: str) -> None:
         self.warn(f"{label}: {message}")
 
-    def _open(self, source: Source) -> Checkpoint:
+    def _open(self, source: Source, adapter_will_do: bool = True) -> Checkpoint:
         checkpoint = open_source(source, self._storage)
+        require_whole(checkpoint, adapter_will_do=adapter_will_do)
         for warning in checkpoint.origin.warnings:
             self.warn(warning)
         return checkpoint

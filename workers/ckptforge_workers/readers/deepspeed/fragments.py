@@ -1,0 +1,103 @@
+"""Stage 3's model states, one for each rank: they record the step, and hold the frozen tensors' fragments."""
+
+import threading
+from array import array
+from collections.abc import Sequence
+from typing import overload
+
+from ckptforge.errors import ConversionError
+from ckptforge.storage import File
+from ckptforge_workers.readers.deepspeed.fields import Shapes, Tensors
+from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
+from ckptforge_workers.readers.deepspeed.model_states import ModelStates
+from ckptforge_workers.readers.deepspeed.partitions import require_alike, share_of, wrong_size
+from ckptforge_workers.readers.deepspeed.refusals import unsupported
+from ckptforge_workers.readers.parallel import in_parallel
+from ckptforge_workers.readers.zips import Zip
+from ckptforge_workers.tensors import LazyTensor, Stored, striped
+
+_Rank = tuple[File, Sequence[int]]  # a file, and where each frozen tensor's fragment starts in it
+
+
+def read_frozen(files: TagFiles, first: ModelStates, part: int, wanted: bool) -> Tensors:
+    """Check that every rank's model states are of one save, and join the frozen tensors if they are `wanted`."""
+    found = files.by_rank("rank_model", part)
+    shapes = first.frozen if wanted else {}
+    samples = _fragments(first, shapes)
+    if first.zero_config["zero_quantized_nontrainable_weights"].value and not all(item.is_float for item in samples):
+        raise unsupported(files, "quantized frozen weights", "Set `trainable_only`, and add the rest in a second job.")
+    known: dict[object, Sequence[int]] = {}
+    turns: dict[object, threading.Lock] = {}
+
+    def read_rank(file: File) -> _Rank:
+        layout = _layout(file) or file
+        with turns.setdefault(layout, threading.Lock()):
+            if layout not in known:
+                known[layout] = checked_offsets(first if file.uri == first.file.uri else ModelStates(file, True))
+            return file, known[layout]
+
+    def checked_offsets(states: ModelStates) -> Sequence[int]:
+        states.require_same_save(first)
+        if (states.groups, states.frozen) != (first.groups, first.frozen):
+            raise not_one_save(f"{states.file.uri} and {first.file.name} list different parameters.")
+        fragments = _fragments(states, shapes)
+        for fragment, sample in zip(fragments, samples, strict=True):
+            require_alike(fragment, sample)
+        return array("q", (fragment.offset for fragment in fragments))
+
+    ranks = in_parallel(read_rank, list(found.values()), files.folder)
+    files.require_ranks(found, first.world, part, "model_states.pt", "Copy every node's files there.")
+    return {
+        name: striped(_Fragments(ranks, index, sample), 0, shape)
+        for index, ((name, shape), sample) in enumerate(zip(shapes.items(), samples, strict=True))
+    }
+
+
+def _fragments(states: ModelStates, shapes: Shapes) -> list[Stored]:
+    stored = states.root["frozen_param_fragments"]
+    fragments = [stored[name].flat() for name in shapes]
+    for fragment, shape in zip(fragments, shapes.values(), strict=True):
+        if fragment.numel != share_of(shape, states.world):
+            raise wrong_size(fragment, share_of(shape, states.world))
+    return fragments
+
+
+def _layout(file: File) -> object:
+    """Equal for files with one pickle and the same entries in the same places, as most ranks' are.
+
+    Only the first of such files is parsed, which saves ranks x tensors of work. None if there is no telling.
+    """
+    try:
+        entries = Zip(file).entries
+    except ConversionError as error:
+        if error.code != "corrupt_checkpoint":
+            raise
+        return None  # parsing it will say what it is
+    checksums = tuple(entry.crc for name, entry in entries.items() if name.endswith("/data.pkl") and entry.crc)
+    places = tuple(
+        (name.partition("/")[2], len(name), entry.header_offset, entry.size, entry.compressed)
+        for name, entry in entries.items()
+    )
+    return (checksums, hash(places)) if checksums else None
+
+
+class _Fragments(Sequence[LazyTensor]):
+    """One tensor's fragment on each rank, made when asked for: ranks x tensors of them would fill memory."""
+
+    def __init__(self, ranks: Sequence[_Rank], index: int, sample: Stored) -> None:
+        self._ranks, self._index, self._sample = ranks, index, sample
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    @overload
+    def __getitem__(self, rank: int) -> LazyTensor: ...
+
+    @overload
+    def __getitem__(self, rank: slice) -> Sequence[LazyTensor]: ...
+
+    def __getitem__(self, rank: int | slice) -> LazyTensor | Sequence[LazyTensor]:
+        if isinstance(rank, slice):
+            return _Fragments(self._ranks[rank], self._index, self._sample)
+        file, offsets = self._ranks[rank]
+        return Stored(file, offsets[self._index], self._sample.shape, self._sample.dtype)
