@@ -1,7 +1,5 @@
 """The `CKPTFORGE_*` environment variables."""
 
-import base64
-import binascii
 import os
 import sys
 from collections.abc import Mapping
@@ -24,6 +22,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.recipe.fields import Location, Size
 from ckptforge.storage import Storage
 from ckptforge.storage.roots import Roots
+from ckptforge.webhooks.signatures import signing_key
 
 PREFIX = "CKPTFORGE_"
 _LEAST_BUDGET = 4096
@@ -75,12 +74,11 @@ class Settings(BaseModel):
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
         try:
-            settings = cls.model_validate(values)
+            return cls.model_validate(values)
         except ValidationError as error:
             finding = error.errors()[0]
             message = f"{PREFIX}{str(finding['loc'][0]).upper()}: {finding['msg'].removeprefix('Value error, ')}."
             raise ConversionError("invalid_setting", message) from None
-        return settings
 
     @field_validator("webhook_secret")
     @classmethod
@@ -106,24 +104,17 @@ class Settings(BaseModel):
     def database(self) -> str:
         return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.home / 'ledger.db'}"
 
+    def readable(self) -> Roots:
+        default = [str(self.working_directory), self.outputs, "s3://", "hf://"]
+        return Roots(f"{PREFIX}READ_ROOTS", self.read_roots or default)
+
+    def writable(self) -> Roots:
+        roots = self.write_roots or [str(self.working_directory), self.outputs, "s3://"]
+        return Roots(f"{PREFIX}WRITE_ROOTS", roots)
+
     def storage(self) -> Storage:
         """A job's storage, which keeps to the roots."""
-        own = [str(self.working_directory), self.outputs, "s3://"]
-        return Storage(
-            Roots(f"{PREFIX}READ_ROOTS", self.read_roots or [*own, "hf://"]),
-            Roots(f"{PREFIX}WRITE_ROOTS", [*self.write_roots, self.outputs] if self.write_roots else own),
-        )
-
-
-def signing_key(secret: str) -> bytes:
-    """The bytes of a Standard Webhooks secret."""
-    try:
-        key = base64.b64decode(secret.removeprefix("whsec_"), validate=True)
-    except (binascii.Error, ValueError):
-        key = b""
-    if not 24 <= len(key) <= 64:
-        raise ValueError("write whsec_ and then 24 to 64 bytes in base64, as from `openssl rand -base64 32`")
-    return key
+        return Storage(self.readable(), self.writable())
 
 
 def memory_budget_or_default(budget: int | str | None) -> int:

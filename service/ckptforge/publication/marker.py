@@ -2,19 +2,33 @@
 
 import os
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
+from uuid import uuid4
 
 import psutil
 from pydantic import BaseModel, Field, ValidationError
 
 from ckptforge.errors import ConversionError
+from ckptforge.manifest import Manifest
 from ckptforge.publication.target import Target
 from ckptforge.storage.folder import FolderStore, staged_path
+
+
+@dataclass(frozen=True)
+class Authority:
+    """The service job that an output is written for. Outside the service there is none."""
+
+    job_id: str | None = None
+    claim: int = 0  # grows each time the job changes hands, so that a stale holder cannot undo a newer one's work
+    require: Callable[[], None] = lambda: None  # raises once this claim may no longer publish
 
 
 class Marker(BaseModel):
     attempt: str = Field(pattern="^[0-9a-f]+$")
     job_id: str | None
+    claim: int
     host: str
     pid: int
     process_started: float
@@ -24,10 +38,16 @@ class Marker(BaseModel):
     committing: bool = False  # files may be showing under their names
 
     @classmethod
-    def of_this_process(cls, attempt: str, job_id: str | None, names: list[str]) -> Self:
-        started = psutil.Process().create_time()
-        host = socket.gethostname()
-        return cls(attempt=attempt, job_id=job_id, host=host, pid=os.getpid(), process_started=started, names=names)
+    def of_this_process(cls, authority: Authority, names: list[str]) -> Self:
+        return cls(
+            attempt=uuid4().hex,
+            job_id=authority.job_id,
+            claim=authority.claim,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process_started=psutil.Process().create_time(),
+            names=names,
+        )
 
     @classmethod
     def find(cls, target: Target) -> Self | None:
@@ -40,6 +60,9 @@ class Marker(BaseModel):
 
     def store(self, target: Target, *, only_new: bool = False) -> None:
         target.store.put(target.locate(target.marker_name), self.model_dump_json().encode(), only_new=only_new)
+
+    def yields_to(self, authority: Authority) -> bool:
+        return self.job_id is not None and self.job_id == authority.job_id and self.claim <= authority.claim
 
     def writer_is_alive(self) -> bool | None:
         """None when the writer is on another machine."""
@@ -93,8 +116,10 @@ def _finish_renaming(target: Target, marker: Marker, store: FolderStore) -> None
     store.sync_folder(target.folder)
 
 
-def settle_job(target: Target, job_id: str) -> None:
-    """Clean up after a job's attempt, whether it is dead or only stale."""
+def recover(target: Target, authority: Authority) -> Manifest | None:
+    """Clean up after a job's earlier attempts, dead or only stale. Returns the manifest if one of them finished."""
     marker = Marker.find(target)
-    if marker and marker.job_id == job_id:
+    if marker and marker.yields_to(authority):
         settle(target, marker)
+    manifest = target.manifest()
+    return manifest if manifest and manifest.job_id == authority.job_id else None

@@ -91,3 +91,17 @@ def coded(action: str, uri: str) -> Iterator[None]:
     except (BotoCoreError, OSError, ValueError) as error:
         message = f"{failed}: {type(error).__name__}. Check AWS_ENDPOINT_URL and that the store is up."
         raise ConversionError("storage_error", message) from error
+
+
+@cache
+def _signer(endpoint: str | None) -> "S3Client":
+    return make_client(endpoint)
+
+
+def presigned_url(uri: str, public_endpoint: str | None, seconds: int) -> str:
+    """A signature covers the host, so a store that users reach under another name is signed for under that one."""
+    bucket, key = split(uri)
+    parameters = {"Bucket": bucket, "Key": key, "ResponseContentDisposition": "attachment"}
+    with coded("make a link to", uri):
+        signer = _signer(public_endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"))
+        return signer.generate_presigned_url("get_object", parameters, seconds)

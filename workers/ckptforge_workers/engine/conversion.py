@@ -11,6 +11,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.manifest import Estimate, Manifest, Plan, PlannedFile, Stats, WrittenFile
 from ckptforge.progress import Phase, Progress
 from ckptforge.publication import Publication
+from ckptforge.publication.marker import Authority
 from ckptforge.publication.target import Target
 from ckptforge.recipe import Recipe
 from ckptforge.recipe.output import format_of_single_file
@@ -33,8 +34,7 @@ class Conditions:
     device: str = "auto"
     storage: Storage = field(default_factory=Storage)
     on_progress: Callable[[Progress], None] = lambda _: None
-    job_id: str | None = None
-    require_lease: Callable[[], None] = lambda: None  # raises once this attempt may no longer publish
+    authority: Authority = field(default_factory=Authority)
 
 
 class Conversion:
@@ -67,13 +67,8 @@ class Conversion:
         self._report("writing")
 
     def _publication(self, target: Target) -> Publication:
-        return Publication(
-            target,
-            {file.name: file.size for file in self._files},
-            replace=self._recipe.output.if_exists == "replace",
-            job_id=self._conditions.job_id,
-            require_lease=self._conditions.require_lease,
-        )
+        sizes = {file.name: file.size for file in self._files}
+        return Publication(target, sizes, self._recipe.output.if_exists == "replace", self._conditions.authority)
 
     def plan(self) -> Plan:
         if self._target:
@@ -119,4 +114,4 @@ class Conversion:
             peak_memory=peak_memory(),
             device=device,
         )
-        return Manifest(**self._prepared.outcome(), job_id=self._conditions.job_id, files=files, stats=stats)
+        return Manifest(**self._prepared.outcome(), job_id=self._conditions.authority.job_id, files=files, stats=stats)

@@ -1,0 +1,120 @@
+"""Celery as a doorbell. A message says only that work may be waiting, so a lost or repeated one changes nothing."""
+
+import fcntl
+import logging
+import sqlite3
+import threading
+import time
+from contextlib import closing
+from typing import Any
+
+from celery import Celery
+from kombu import Queue, transport
+from kombu.transport.sqlalchemy import Transport
+
+from ckptforge.errors import ConversionError
+from ckptforge.ledger.database import make_folder, use_write_ahead_log
+from ckptforge.settings import Settings
+
+log = logging.getLogger(__name__)
+TASK = "ckptforge.run_waiting_jobs"
+POLL_SECONDS = 0.08
+_EMBEDDED = "ckptforge"
+
+
+class EmbeddedTransport(Transport):  # type: ignore[misc]
+    def drain_events(self, connection: Any, timeout: float | None = None) -> Any:
+        """One look, not a second of them: a worker acknowledges between calls, and takes no message until it has."""
+        try:
+            return super().drain_events(connection, timeout=0)
+        except TimeoutError:
+            time.sleep(POLL_SECONDS)
+            raise
+
+
+transport.TRANSPORT_ALIASES[_EMBEDDED] = f"{__name__}:EmbeddedTransport"  # type: ignore[index]
+
+
+def queue_name(device: str) -> str:
+    return f"ckptforge.{device}"
+
+
+class Broker:
+    def __init__(self, settings: Settings) -> None:
+        self._file = None if settings.broker_url else settings.home / "broker.db"
+        url = settings.broker_url.get_secret_value() if settings.broker_url else f"{_EMBEDDED}+sqlite:///{self._file}"
+        if settings.broker_url and not url.startswith(("redis://", "rediss://")):
+            raise ConversionError("invalid_setting", "CKPTFORGE_BROKER_URL must be redis:// or rediss://, or unset.")
+        self.app = Celery("ckptforge", broker=url, set_as_current=False)
+        self.app.conf.update(
+            task_queues=[
+                Queue(queue_name(device), routing_key=queue_name(device)) for device in ("auto", "cpu", "cuda")
+            ],
+            task_default_queue=queue_name("auto"),
+            task_ignore_result=True,
+            worker_prefetch_multiplier=1,
+            worker_enable_remote_control=False,
+            worker_hijack_root_logger=False,
+            broker_connection_retry_on_startup=True,
+            broker_connection_max_retries=None,
+        )
+        # Either way, a busy worker must not hold a message that an idle one could act on.
+        if self._file:
+            self.app.conf.task_acks_late = True
+            self._create_embedded()
+        else:
+            self.app.conf.worker_disable_prefetch = True
+            timeouts = {"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True}
+            self.app.conf.broker_transport_options = timeouts
+        self._lock = threading.Lock()
+        self._pending: set[str] = set()
+        self._ringing = False
+        self.reachable = True
+
+    def _create_embedded(self) -> None:
+        assert self._file
+        make_folder(self._file.parent)
+        with self._file.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # kombu creates its tables and queues without guarding against a race
+            with closing(sqlite3.connect(self._file)) as database:
+                use_write_ahead_log(database)
+            with self.app.connection_for_write() as connection:
+                for queue in self.app.conf.task_queues:
+                    queue(connection.default_channel).declare()
+
+    def ring(self, device: str) -> None:
+        """Returns at once: a broker that is down or frozen must not hold up a request."""
+        with self._lock:
+            self._pending.add(device)
+            if not self._ringing:
+                self._ringing = True
+                threading.Thread(target=self._ring_pending, name="ring", daemon=True).start()
+
+    def _ring_pending(self) -> None:
+        while True:
+            with self._lock:
+                if not self._pending:
+                    self._ringing = False
+                    return
+                device = self._pending.pop()
+            try:
+                self.app.send_task(TASK, queue=queue_name(device), retry=False)
+                self.reachable = True
+            except Exception as error:
+                if self.reachable:
+                    log.warning("The broker cannot be reached (%s). Jobs wait for it.", type(error).__name__)
+                self.reachable = False
+
+    def answers(self) -> bool:
+        try:
+            with self.app.connection_for_write(connect_timeout=2) as connection:
+                connection.ensure_connection(max_retries=0)
+        except Exception:
+            return False
+        return True
+
+    def prune(self) -> None:
+        """The embedded transport keeps delivered messages, and slows down as they pile up."""
+        if self._file:
+            with closing(sqlite3.connect(self._file, timeout=30)) as database, database:
+                database.execute("DELETE FROM kombu_message WHERE visible = 0")

@@ -1,0 +1,88 @@
+"""What every change to a job shares: locking its row, logging an event, ending it, and showing it."""
+
+import logging
+from typing import Any
+
+from sqlalchemy import func, insert, select, update
+
+from ckptforge.errors import ConversionError
+from ckptforge.jobs import Job, Status
+from ckptforge.ledger.database import Transaction
+from ckptforge.ledger.tables import events, jobs, outbox, totals
+
+log = logging.getLogger("ckptforge.jobs")
+JobRow = Any
+SECONDS_BUCKETS = (1, 5, 15, 60, 300, 900, 3600, 14_400, float("inf"))
+_MESSAGE_LENGTH = 8000
+
+
+def find(transaction: Transaction, job_id: str, *, lock: bool = False) -> JobRow:
+    query = select(jobs).where(jobs.c.id == storable(job_id))
+    row = transaction.execute(query.with_for_update() if lock else query).first()
+    if row is None:
+        raise ConversionError("not_found", f"There is no job {storable(job_id)[:80]}. Old jobs are pruned.")
+    return row
+
+
+def change(transaction: Transaction, row: JobRow, **values: object) -> None:
+    transaction.execute(update(jobs).where(jobs.c.serial == row.serial).values(**values))
+
+
+def storable(text: str) -> str:
+    return text[:_MESSAGE_LENGTH].replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def add_event(transaction: Transaction, row: JobRow, kind: str, message: str) -> None:
+    """The job's row must be locked, which keeps the numbers in order."""
+    number = select(func.coalesce(func.max(events.c.number), 0) + 1).where(events.c.job == row.serial)
+    values = {"job": row.serial, "time": transaction.now, "type": kind, "message": storable(message)}
+    transaction.execute(insert(events).values(number=number.scalar_subquery(), **values))
+    log.info("%s: %s", kind, message, extra={"job_id": row.id})
+
+
+def end(
+    transaction: Transaction,
+    row: JobRow,
+    status: Status,
+    message: str,
+    *,
+    result: dict[str, Any] | None = None,
+    error: ConversionError | None = None,
+) -> None:
+    """The final state, its event, its webhook and its share of the metrics, all or none."""
+    failure = error and {"code": error.code, "message": storable(error.message), "retryable": error.retryable}
+    change(transaction, row, status=status, phase=None, finished_at=transaction.now, result=result, error=failure)
+    add_event(transaction, row, status, message)
+    if row.request.get("webhook_url"):
+        transaction.execute(insert(outbox).values(job=row.serial, tries=0, due_at=transaction.now))
+    amounts: dict[tuple[str, str], float] = {("jobs", status): 1}
+    if error:
+        amounts["failures", error.code] = 1
+    if result and not row.request.get("dry_run"):
+        stats, seconds = result["stats"], transaction.now - row.started_at
+        change(transaction, row, bytes_done=stats["bytes_written"], bytes_total=stats["bytes_written"])
+        amounts |= {("bytes", "read"): stats["bytes_read"], ("bytes", "written"): stats["bytes_written"]}
+        bucket = next(bound for bound in SECONDS_BUCKETS if seconds <= bound)
+        amounts |= {("seconds", "sum"): seconds, ("seconds", str(bucket)): 1}
+    add_to_totals(transaction, amounts)
+
+
+def add_to_totals(transaction: Transaction, amounts: dict[tuple[str, str], float]) -> None:
+    # In one order everywhere, so that two transactions cannot wait for each other.
+    rows = [{"name": name, "label": label, "value": amount} for (name, label), amount in sorted(amounts.items())]
+    adding = transaction.upsert(totals)
+    added = {"value": totals.c.value + adding.excluded.value}
+    transaction.execute(adding.on_conflict_do_update(index_elements=["name", "label"], set_=added), rows)
+
+
+def as_job(row: JobRow, waiting_reason: str | None = None) -> Job:
+    return Job.model_validate(
+        {
+            **{name: value for name, value in row._mapping.items() if name in Job.model_fields},
+            "result": getattr(row, "result", None),
+            "waiting_reason": waiting_reason,
+            "progress": {"bytes_done": row.bytes_done, "bytes_total": row.bytes_total},
+            "dry_run": row.request.get("dry_run", False),
+            "metadata": row.request.get("metadata", {}),
+        }
+    )

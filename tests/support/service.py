@@ -1,0 +1,110 @@
+"""The service as users run it: real `ckptforge serve` and `ckptforge worker` processes."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import httpx
+import psutil
+
+from tests.support.checks import CKPTFORGE
+from tests.support.servers import ROOT, free_port, wait_until
+
+
+class Service:
+    """`settings` are CKPTFORGE_* variables without the prefix. Jobs may use `folder`, the examples and any bucket."""
+
+    def __init__(self, folder, environment=(), **settings):
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        defaults = {"home": folder / "home", "read_roots": f"{folder},{ROOT / 'examples'},s3://", "retry_seconds": 0.2}
+        named = {f"CKPTFORGE_{name.upper()}": str(value) for name, value in (defaults | settings).items()}
+        self.environment = {**os.environ, **dict(environment), **named}
+        key = str(settings.get("api_keys", "")).split(",")[0]
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=90
+        )
+        self.api = None
+        self._started = []
+
+    def spawn(self, *arguments, **environment):
+        with (self.folder / "service.log").open("ab") as log:
+            process = psutil.Popen(
+                [CKPTFORGE, *map(str, arguments)],
+                env=self.environment | environment,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._started.append(process)
+        return process
+
+    def start_api(self, workers=0):
+        self.api = self.spawn("serve", "--port", self.port, "--workers", workers)
+        self._wait(lambda: len(self.workers()) >= workers, self.api)
+        return self.api
+
+    def start_worker(self, **environment):
+        worker = self.spawn("worker", "--device", "cpu", **environment)
+        self._wait(lambda: any(f"-{worker.pid}-" in listed["id"] for listed in self.workers()), worker)
+        return worker
+
+    def _wait(self, is_ready, process):
+        wait_until(lambda: process.poll() is not None or is_ready(), "the service", 120, [httpx.HTTPError])
+        assert process.poll() is None, self.log
+
+    @property
+    def log(self):
+        return (self.folder / "service.log").read_text()
+
+    def get(self, path, **parameters):
+        return self.http.get(path, params=parameters).raise_for_status().json()
+
+    def workers(self):
+        return self.get("/v1/workers")["data"]
+
+    def submit(self, recipe, **request):
+        reply = self.http.post("/v1/jobs", json={"recipe": recipe, **request})
+        assert reply.status_code == 202, reply.text
+        return reply.json()["id"]
+
+    def job(self, job_id):
+        return self.get(f"/v1/jobs/{job_id}")
+
+    def events(self, job_id):
+        return self.get(f"/v1/jobs/{job_id}/events", limit=1000)["data"]
+
+    def finished(self, job_id):
+        def ended():
+            job = self.http.get(f"/v1/jobs/{job_id}", headers={"Prefer": "wait=5"}).raise_for_status().json()
+            return job["finished_at"] and job
+
+        return wait_until(ended, f"{job_id} to end", 120, [httpx.HTTPError])
+
+    def run(self, recipe, **request):
+        return self.finished(self.submit(recipe, **request))
+
+    def processes(self):
+        """Every live process that this service has started, even one whose parent has died."""
+        mine = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                is_ours = process.environ().get("CKPTFORGE_HOME") == self.environment["CKPTFORGE_HOME"]
+                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                    mine.append(process)
+        return mine
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        for process in self._started:
+            process.wait()
+        self.http.close()

@@ -1,0 +1,70 @@
+"""`ckptforge serve`."""
+
+import signal
+import socket
+from typing import Annotated
+
+import typer
+
+from ckptforge.errors import ConversionError
+from ckptforge_workers.cli.terminal import reporting_errors
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Anything but loopback needs CKPTFORGE_API_KEYS.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    workers: Annotated[int, typer.Option(min=0, max=256, help="0 for the API alone.")] = 1,
+) -> None:
+    """Run the API, the dashboard and workers, until Ctrl-C.
+
+    With no settings it uses SQLite, an embedded broker and an output folder, all under CKPTFORGE_HOME. Jobs may
+    read and write the working directory; CKPTFORGE_READ_ROOTS and CKPTFORGE_WRITE_ROOTS change that.
+
+    \b
+    ckptforge serve
+    CKPTFORGE_API_KEYS=secret ckptforge serve --host 0.0.0.0 --workers 0
+    """
+    import logging
+
+    import uvicorn
+
+    from ckptforge.api import create_app
+    from ckptforge.api.access import is_loopback
+    from ckptforge.logs import configure_logging
+    from ckptforge.settings import Settings
+    from ckptforge_workers.runner.fleet import Fleet
+
+    with reporting_errors(as_json=False):
+        settings = Settings.from_environment()
+        configure_logging(settings.log_format)
+        if not (settings.api_keys or is_loopback(host)):
+            message = f"Listening on {host} would let anyone run jobs. Set CKPTFORGE_API_KEYS, or use 127.0.0.1."
+            raise ConversionError("invalid_setting", message)
+        listener = _listen(host, port)
+        config = uvicorn.Config(
+            create_app(settings),
+            log_config=None,
+            access_log=False,  # polls would drown the log, and signed links would leak into it
+            server_header=False,
+            timeout_graceful_shutdown=2,
+        )
+        server = uvicorn.Server(config)
+        address = f"[{host}]" if ":" in host else host
+        logging.getLogger(__name__).info(
+            "Serving on http://%s:%d, with outputs in %s", address, listener.getsockname()[1], settings.outputs
+        )
+        # uvicorn raises the signal again once it has stopped, which must not cut the workers' shutdown short.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
+        with Fleet(workers):
+            server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        message = f"Could not listen on {host}, port {port}: {error.strerror}. Choose another with --port."
+        raise ConversionError("invalid_setting", message) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms for an ACK
+    return listener

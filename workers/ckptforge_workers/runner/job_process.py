@@ -1,0 +1,76 @@
+"""What runs in a job's own process. The fork server imports this module once, so that each job starts warm."""
+
+import gc
+import logging
+import platform
+import time
+from multiprocessing.connection import Connection
+
+import torch
+
+from ckptforge.attempts import recover_output
+from ckptforge.errors import ConversionError
+from ckptforge.ledger.leases import Ending
+from ckptforge.logs import configure_logging, without_secrets
+from ckptforge.progress import Progress
+from ckptforge.publication.marker import Authority
+from ckptforge.recipe import Recipe
+from ckptforge.storage import s3  # noqa: F401 - loaded here for every job
+from ckptforge.storage.s3_client import service_definitions
+from ckptforge_workers.engine.conversion import Conditions, Conversion
+from ckptforge_workers.engine.runtime import choose_device, coded_faults, exact_arithmetic
+from ckptforge_workers.runner.protocol import MAY_PUBLISH, Assignment
+
+log = logging.getLogger(__name__)
+_REPORT_SECONDS = 0.1
+
+
+def probe_device(pipe: Connection, name: str) -> None:
+    """In a process of its own, because CUDA does not work in a fork of one that has touched it."""
+    try:
+        device = choose_device(name)
+        pipe.send((str(device), torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()))
+    except ConversionError as error:
+        pipe.send(error)
+
+
+def run_job(pipe: Connection, assignment: Assignment) -> None:
+    configure_logging(assignment.settings.log_format)
+    try:
+        with coded_faults(), exact_arithmetic():
+            ending = _convert(_Line(pipe), assignment)
+    except ConversionError as error:
+        if error.code == "internal_error":
+            log.exception("Unexpected fault", extra={"job_id": assignment.lease.job_id})
+            error.message = without_secrets(error.message)
+        ending = Ending(error=ConversionError(error.code, error.message, error.retryable))
+    pipe.send(ending)
+
+
+def _convert(line: "_Line", assignment: Assignment) -> Ending:
+    lease, settings = assignment.lease, assignment.settings
+    if lease.claim > 1 and (manifest := recover_output(lease, settings)):
+        return Ending(manifest.model_dump(mode="json"))
+    authority = Authority(lease.job_id, lease.claim, line.require_lease)
+    conditions = Conditions(settings.memory_budget, assignment.device, settings.storage(), line.report, authority)
+    conversion = Conversion(Recipe.parse(lease.recipe), conditions)
+    return Ending((conversion.plan() if lease.dry_run else conversion.run()).model_dump(mode="json"))
+
+
+class _Line:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._phase, self._reported = "", 0.0
+
+    def report(self, progress: Progress) -> None:
+        if progress.phase != self._phase or time.monotonic() > self._reported + _REPORT_SECONDS:
+            self._phase, self._reported = progress.phase, time.monotonic()
+            self._pipe.send(progress)
+
+    def require_lease(self) -> None:
+        self._pipe.send(MAY_PUBLISH)
+        self._pipe.recv()
+
+
+service_definitions()
+gc.freeze()  # the collector would otherwise touch, and so copy, every page that a job shares with the fork server

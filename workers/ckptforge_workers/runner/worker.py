@@ -1,0 +1,103 @@
+"""A Celery worker that runs one job at a time, each in a process of its own."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
+
+from celery import bootsteps, signals
+
+from ckptforge.attempts import Attempt
+from ckptforge.broker import POLL_SECONDS, TASK, Broker, queue_name
+from ckptforge.errors import ConversionError
+from ckptforge.housekeeping import Housekeeping, repeat
+from ckptforge.ledger import Ledger
+from ckptforge.ledger.database import LedgerUnavailable
+from ckptforge.ledger.roster import Identity
+from ckptforge.settings import Settings
+from ckptforge_workers.runner.children import Child
+from ckptforge_workers.runner.protocol import Assignment
+from ckptforge_workers.runner.supervisor import supervise
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, settings: Settings, device: str) -> None:
+        self._settings = settings
+        self._ledger = Ledger(settings)
+        self._ledger.database.migrate()
+        self._broker = Broker(settings)
+        host = socket.gethostname()
+        self._identity = Identity(f"{host}-{os.getpid()}-{secrets.token_hex(2)}", host, *_probe(device))
+        self._stopping = threading.Event()
+        self._busy = threading.Lock()
+
+    def run(self) -> None:
+        """Until SIGTERM or SIGINT, on which a running job is handed back."""
+        app = self._broker.app
+        app.task(name=TASK, shared=False)(self._run_waiting_jobs)
+        app.steps["consumer"].add(_WakeOften)  # type: ignore[index]
+        signals.setup_logging.connect(lambda **_: None, weak=False)  # tells Celery to leave logging alone
+        signals.worker_ready.connect(lambda **_: self._begin(), weak=False)
+        signals.worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
+        consumer = app.Worker(
+            hostname=self._identity.id,
+            queues=[queue_name(device) for device in self._identity.takes],
+            pool="threads",
+            concurrency=1,
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,
+            redirect_stdouts=False,
+            quiet=True,
+        )
+        try:
+            consumer.start()
+        finally:
+            self._stopping.set()
+            with self._busy, suppress(LedgerUnavailable):
+                self._ledger.roster.check_out(self._identity)
+
+    def _begin(self) -> None:
+        with suppress(LedgerUnavailable):
+            self._check_in()
+        repeat(self._check_in, min(5, self._settings.lease_seconds / 4), self._stopping)
+        Housekeeping(self._settings, self._ledger, self._broker, self._stopping).start()
+        log.info("Worker %s is ready on %s.", self._identity.id, self._identity.device)
+
+    def _check_in(self) -> None:
+        self._ledger.roster.check_in(self._identity)
+
+    def _run_waiting_jobs(self) -> None:
+        leases = self._ledger.leases
+        with self._busy, suppress(LedgerUnavailable):  # the bell is rung again once the ledger is back
+            while not self._stopping.is_set() and (lease := leases.claim(self._identity)):
+                with Attempt(leases, lease, self._settings, self._stopping) as attempt:
+                    assignment = Assignment(lease, self._settings, self._identity.device)
+                    attempt.conclude(supervise(assignment, attempt, self._stopping))
+
+
+class _WakeOften(bootsteps.StartStopStep):
+    """Celery's event loop otherwise sleeps for up to a second before it notices that the worker is free again."""
+
+    def start(self, parent: Any) -> None:
+        self._timer = parent.hub and parent.hub.call_repeatedly(POLL_SECONDS, lambda: None)
+
+    def stop(self, parent: Any) -> None:
+        if timer := getattr(self, "_timer", None):
+            timer.cancel()
+
+
+def _probe(device: str) -> tuple[str, str]:
+    with Child("probe_device", device) as child:
+        try:
+            answer: tuple[str, str] | ConversionError = child.pipe.recv()
+        except EOFError:
+            raise ConversionError("worker_lost", "torch could not be started. The lines above say why.") from None
+    if isinstance(answer, ConversionError):
+        raise answer
+    return answer
