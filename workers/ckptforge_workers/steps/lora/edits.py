@@ -1,0 +1,172 @@
+"""The arithmetic: everything that an adapter does to one tensor, as one streamed computation."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from ckptforge_workers.steps.lora.adapter import Replacement
+from ckptforge_workers.steps.lora.opening import Correction
+from ckptforge_workers.tensors import LazyTensor, Resident, map_rows, map_whole, retype, row_tiles
+
+Change = Callable[[slice, torch.Tensor], torch.Tensor]  # may change the rows that it is given in place
+_DECOMPOSITION_OVERHEAD = 8
+
+
+class Block(NamedTuple):
+    """Adds `left @ right` to a run of rows."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """A low-rank change to a tensor that is seen as a matrix, whose rows the blocks cover in order."""
+
+    blocks: Sequence[Block]
+    rank: int
+    scaling: float  # the adapter's own, without the step's scale
+    transposed: bool = False  # output units run along the columns
+    magnitude: torch.Tensor | None = None
+    correction: Correction | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(len(block.left) for block in self.blocks)
+
+    @cached_property
+    def norm(self) -> float:
+        """Frobenius, from two rank-by-rank products."""
+        squares = sum(
+            ((left.T @ left).double() * (right @ right.T).double()).sum().item() for left, right in self.blocks
+        )
+        return abs(self.scaling) * float(max(0.0, squares) ** 0.5)
+
+    @property
+    def is_additive(self) -> bool:
+        return self.magnitude is None and self.correction is None
+
+
+class Rows(NamedTuple):
+    indices: list[int]  # ascending
+    values: torch.Tensor
+
+
+@dataclass
+class Edit:
+    """Applied in this order."""
+
+    replacement: Replacement | None = None
+    token_rows: Rows | None = None
+    deltas: list[Delta] = field(default_factory=list)
+
+
+def apply_edit(base: LazyTensor | None, edit: Edit, scale: float, observed: Callable[[Change], Change]) -> LazyTensor:
+    """`base` is None for a tensor that the adapter brings. `observed` wraps the arithmetic, to measure it."""
+    tensor = edit.replacement.tensor if edit.replacement else base
+    assert tensor
+    if base and base.is_float and tensor.is_float:
+        tensor = retype(tensor, base.dtype, pinned=base.pinned)
+    if edit.token_rows:
+        tensor = map_rows(_replacing(edit.token_rows), [tensor])
+    for delta in edit.deltas:
+        tensor = _with_delta(tensor, delta, scale, observed)
+    return tensor
+
+
+def _with_delta(source: LazyTensor, delta: Delta, scale: float, observed: Callable[[Change], Change]) -> LazyTensor:
+    add = _adding(delta, scale)
+    if delta.correction:
+
+        def change(rows: slice, weight: torch.Tensor) -> torch.Tensor:
+            weight = add(rows, _residual(weight, delta))
+            if delta.magnitude is None:
+                return weight
+            norms = torch.linalg.vector_norm(weight, dim=int(not delta.transposed), keepdim=True)
+            return weight.mul_(delta.magnitude.to(weight).view_as(norms) / norms)
+
+        whole = observed(change)
+        return map_whole(
+            lambda weight: whole(slice(0, len(weight)), weight), [source], overhead=_DECOMPOSITION_OVERHEAD
+        )
+    if delta.magnitude is None:
+        return map_rows(observed(add), [source], rows=delta.rows)
+    if delta.transposed:
+        return map_rows(observed(_normalizing_columns(add, source, delta.magnitude)), [source])
+    return map_rows(observed(_normalizing_rows(add, delta.magnitude)), [source])
+
+
+def _resident(value: torch.Tensor) -> Resident:
+    return Resident(lambda: value)
+
+
+def _replacing(tokens: Rows) -> Change:
+    values = _resident(tokens.values)
+
+    def replace(rows: slice, tile: torch.Tensor) -> torch.Tensor:
+        first, end = bisect_left(tokens.indices, rows.start), bisect_left(tokens.indices, rows.stop)
+        if first < end:
+            tile[[index - rows.start for index in tokens.indices[first:end]]] = values.like(tile)[first:end]
+        return tile
+
+    return replace
+
+
+def _adding(delta: Delta, scale: float) -> Change:
+    factors = [(_resident(left), _resident(right)) for left, right in delta.blocks]
+    starts = [0]
+    for block in delta.blocks:
+        starts.append(starts[-1] + len(block.left))
+
+    def add(rows: slice, tile: torch.Tensor) -> torch.Tensor:
+        for index in range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop)):
+            (left, right), origin = factors[index], starts[index]
+            first, end = max(rows.start, origin), min(rows.stop, starts[index + 1])
+            covered = tile[first - rows.start : end - rows.start]
+            covered.addmm_(
+                left.like(tile)[first - origin : end - origin], right.like(tile), alpha=delta.scaling * scale
+            )
+        return tile
+
+    return add
+
+
+def _normalizing_rows(add: Change, magnitude: torch.Tensor) -> Change:
+    lengths = _resident(magnitude)
+
+    def normalize(rows: slice, tile: torch.Tensor) -> torch.Tensor:
+        tile = add(rows, tile)
+        return tile.mul_((lengths.like(tile)[rows] / torch.linalg.vector_norm(tile, dim=1))[:, None])
+
+    return normalize
+
+
+def _normalizing_columns(add: Change, source: LazyTensor, magnitude: torch.Tensor) -> Change:
+    """A column's norm needs every row, so the first tile waits for a pass of its own. Memory stays fixed."""
+
+    def column_factors() -> torch.Tensor:
+        squares = torch.zeros(len(magnitude), dtype=torch.float64)
+        for _, tile in row_tiles(map_rows(add, [source])):
+            squares += tile.square().sum(0)
+        return magnitude / squares.sqrt()
+
+    factors = Resident(column_factors)
+    return lambda rows, tile: add(rows, tile).mul_(factors.like(tile))
+
+
+def _residual(weight: torch.Tensor, delta: Delta) -> torch.Tensor:
+    """What PiSSA or OLoRA left of the weight when it made its first factors from it."""
+    matrix, rank = weight.T if delta.transposed else weight, delta.rank
+    if not matrix.isfinite().all():
+        return weight.fill_(torch.nan)  # as any decomposition of it is; the routines would raise instead
+    if delta.correction == "pissa":
+        left, singular, right = torch.linalg.svd(matrix, full_matrices=False)
+        matrix -= (left[:, :rank] * singular[:rank]) @ right[:rank]
+    else:
+        basis = torch.linalg.qr(matrix[:, :rank]).Q
+        matrix -= delta.scaling * basis @ (basis.T @ matrix)
+    return weight

@@ -1,0 +1,119 @@
+"""Factors on the 3-D parameters of a mixture of experts, which PEFT calls `target_parameters`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+from ckptforge.errors import ConversionError
+from ckptforge.text import listing
+from ckptforge_workers.naming.adapter_config import AdapterConfig, is_listed
+from ckptforge_workers.naming.matching import Matches
+from ckptforge_workers.steps.lora.adapter import Product, Update
+from ckptforge_workers.steps.lora.base import Base
+from ckptforge_workers.steps.lora.edits import Block
+from ckptforge_workers.steps.lora.layers import block_of, misfit
+from ckptforge_workers.steps.lora.values import Values
+from ckptforge_workers.tensors import Shape
+
+_DECLARED_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+_MOST_PARAMETERS = 5  # of one module; each order of them is tried
+_FIRST_PEFT_TO_SWAP = (0, 19)  # earlier releases take every parameter for [experts, in, out]
+_UNFLAGGED_TYPES = {"llama4", "llama4_text"}  # stored [experts, in, out] without telling PEFT so
+
+
+class Parameter(NamedTuple):
+    name: str  # in memory
+    stored: tuple[str, ...]  # the base's tensor, or its matrices in the order of the rows
+    shape: Shape
+
+
+class Fitted(NamedTuple):
+    update: Update
+    parameter: Parameter
+    orientations: set[bool]
+
+
+def parameter_names(module: str, config: AdapterConfig) -> list[str]:
+    """What the module's parameters may be called. The keys do not say."""
+    leaves = dict.fromkeys((*_DECLARED_ORDER, *(target.rpartition(".")[2] for target in config.target_parameters)))
+    return [f"{module}.{leaf}" for leaf in leaves]
+
+
+def parameters_of(module: str, config: AdapterConfig, base: Base, matches: Matches) -> list[Parameter]:
+    found = []
+    for name in filter(matches.__contains__, parameter_names(module, config)):
+        stored = matches[name]
+        shapes = [base.tensors[part].shape for part in stored]
+        if len(stored) == 1:
+            found.append(Parameter(name, stored, shapes[0]))
+        elif len(set(shapes)) == 1 and len(shapes[0]) == 2:
+            experts = len({part.split(".")[-3] for part in stored})
+            found.append(Parameter(name, stored, (experts, shapes[0][0] * len(stored) // experts, shapes[0][1])))
+        else:
+            raise ConversionError("shape_mismatch", f"The experts differ in shape: {listing(stored)}.")
+    return [parameter for parameter in found if len(parameter.shape) in (2, 3)]
+
+
+def fit(updates: Sequence[Update], parameters: Sequence[Parameter], config: AdapterConfig) -> list[Fitted]:
+    """Pair one module's updates with its parameters. PEFT wraps them in the module's order, the first innermost."""
+    updates = sorted(updates, key=lambda update: -update.depth)
+    module, listed = updates[0].module, config.target_parameters
+    targeted = [parameter for parameter in parameters if not listed or is_listed(parameter.name, listed)]
+    if len(updates) > len(targeted) or len(targeted) > _MOST_PARAMETERS:
+        message = f"{module} has {len(updates)} pairs of factors, for {len(targeted)} parameters in target_parameters."
+        raise ConversionError("tensor_not_found", f"{message} Check that the base and the config are the adapter's.")
+    if listed and len(updates) < len(targeted):
+        message = f"target_parameters has {listing(item.name for item in targeted)}, and not all of them have factors."
+        raise ConversionError("incomplete_checkpoint", f"{message} Save the adapter again, whole.")
+    pairings = [
+        [Fitted(update, item, _orientations(update, item.shape)) for update, item in zip(updates, order, strict=True)]
+        for order in permutations(targeted, len(updates))
+    ]
+    fitting = [pairing for pairing in pairings if all(fitted.orientations for fitted in pairing)]
+    if not fitting:
+        update, parameter, _ = next(fitted for fitted in pairings[0] if not fitted.orientations)
+        raise misfit(update, parameter.name, parameter.shape)
+    in_order = len(updates) == len(targeted) and all(item.name.endswith(_DECLARED_ORDER) for item in targeted)
+    if len(fitting) > 1 and not (in_order and fitting[0] is pairings[0]):
+        message = f"The factors of {module} fit {listing(item.name for item in targeted)} in more than one way."
+        raise ConversionError("ambiguous_input", f"{message} Give an `adapter_config` with its target_parameters.")
+    return fitting[0]
+
+
+def _orientations(update: Update, shape: Shape) -> set[bool]:
+    a, b, experts = update.a.shape, update.b.shape, shape[0] if len(shape) == 3 else 1
+    if len(a) != 2 or len(b) != 2 or a[0] != b[1] or not experts or a[0] % experts:
+        return set()
+    return {transposed for transposed, matrix in ((False, (b[0], a[1])), (True, (a[1], b[0]))) if matrix == shape[-2:]}
+
+
+def square_is_transposed(
+    fitted: Sequence[Fitted], parameters: Sequence[Parameter], config: AdapterConfig, base: Base
+) -> bool:
+    """For one module's parameters whose shapes do not tell."""
+    if told := [item.orientations for item in fitted if len(item.orientations) == 1]:
+        return True in told[0]
+    release = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")[:2]))
+    if config.peft_type and release < _FIRST_PEFT_TO_SWAP:
+        return True
+    # If gate_up_proj or down_proj is square, then the other has more outputs than inputs.
+    inputs_first = any(parameter.shape[-2] < parameter.shape[-1] for parameter in parameters)
+    return inputs_first and not base.types & _UNFLAGGED_TYPES
+
+
+def rank_of(fitted: Fitted) -> int:
+    shape = fitted.parameter.shape
+    return fitted.update.a.shape[0] // (shape[0] if len(shape) == 3 else 1)
+
+
+def blocks_by_tensor(fitted: Fitted, values: Values, transposed: bool) -> Iterator[tuple[str, list[Block]]]:
+    """Each expert has a run of A's rows, and every E-th of B's columns."""
+    a, b, rank = values[fitted.update.a], values[fitted.update.b], rank_of(fitted)
+    experts, stored = len(a) // rank, fitted.parameter.stored
+    blocks = [block_of(Product(rows, b[:, e::experts], rank), transposed) for e, rows in enumerate(a.split(rank))]
+    if len(stored) == 1:
+        yield stored[0], blocks
+        return
+    parts = ([Block(rows, right)] for left, right in blocks for rows in left.chunk(len(stored) // experts))
+    yield from zip(stored, parts, strict=True)

@@ -1,0 +1,225 @@
+"""Gives each of an adapter's tensors its place in the base, or refuses."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from ckptforge.errors import ConversionError
+from ckptforge.text import did_you_mean, listing
+from ckptforge_workers.naming.adapter_config import is_listed
+from ckptforge_workers.naming.experts import split_experts
+from ckptforge_workers.steps.lora import experts
+from ckptforge_workers.steps.lora.adapter import Replacement, TokenRows, Update
+from ckptforge_workers.steps.lora.base import Base
+from ckptforge_workers.steps.lora.edits import Block, Delta, Edit, Rows
+from ckptforge_workers.steps.lora.following import TASK_HEAD
+from ckptforge_workers.steps.lora.layers import SquareWeights, block_of, misfit, orientations, product_of
+from ckptforge_workers.steps.lora.opening import Opened, quantized
+from ckptforge_workers.steps.lora.values import Values, require_finite_whole
+from ckptforge_workers.steps.vocabulary import per_token_rows
+from ckptforge_workers.tensors import LazyTensor, Shape, dtype_name
+
+_IN_A_LAYER = re.compile(r"\.(layers?|h|blocks?)\.\d+\.")
+
+
+class Placement:
+    """`edits` is keyed by the base's names."""
+
+    def __init__(self, opened: Opened, values: Values, base: Base, warn: Callable[[str], None]) -> None:
+        self._opened, self._config, self._values, self._base, self._warn = opened, opened.config, values, base, warn
+        self.edits: dict[str, Edit] = {}
+        self._other_rank: list[str] = []
+        adapter = opened.adapter
+        by_module: dict[str, list[Update]] = {}
+        for update in adapter.updates:
+            by_module.setdefault(update.module, []).append(update)
+        weights = [name for update in adapter.updates for name in update.weights]
+        parameters = [name for module in by_module for name in experts.parameter_names(module, self._config)]
+        self._matches = base.match([*weights, *parameters, *adapter.replacements, *adapter.token_rows])
+        self._place_replacements(adapter.replacements)
+        for name, rows in adapter.token_rows.items():
+            self._place_token_rows(name, rows)
+        self._place_updates(by_module)
+        if self._other_rank:
+            warn(f"The config gives {listing(self._other_rank, 3)} another rank than the factors have.")
+
+    def _edit(self, name: str) -> Edit:
+        return self.edits.setdefault(name, Edit())
+
+    def _shape(self, name: str) -> Shape:
+        """As the factors must find it: after any replacement, also of a tensor that it is tied to."""
+        for holder in (name, *(self._base.tied if name in self._base.tied else ())):
+            replacement = self.edits.get(holder, Edit()).replacement
+            if replacement and (holder == name or replacement.kind == "copy"):
+                return replacement.tensor.shape
+        tensor = self._base.tensors[name]
+        if not tensor.is_float or tensor.dtype.itemsize == 1:
+            raise quantized(f"{name} is {dtype_name(tensor.dtype)}")
+        return tensor.shape
+
+    def _not_found(self, names: Sequence[str]) -> ConversionError:
+        advice = "Check that this is the adapter's base."
+        if self._opened.holder.origin is self._base.checkpoint.origin:
+            advice = "If the checkpoint was saved without its frozen weights, give the source a `base`."
+        elif ".experts." in names[0]:
+            advice += " If its experts are fused and the adapter's are not, put standard_names first."
+        hint = did_you_mean(names[0], self._base.tensors)
+        return ConversionError("tensor_not_found", f"The base has no {listing(names, 4)}.{hint} {advice}")
+
+    def _place_replacements(self, replacements: dict[str, Replacement]) -> None:
+        unknown, unused = [], []
+        for name, replacement in replacements.items():
+            targets = self._matches.get(name, ())
+            if replacement.kind == "incidental":
+                if len(targets) != 1 or self._base.tensors[targets[0]].shape == replacement.tensor.shape:
+                    unused.append(name)
+                    continue
+                replacement = replacement._replace(kind="copy")
+            if not targets and not self._may_add(name, replacement):
+                unknown.append(name)
+                continue
+            require_finite_whole(name, replacement.tensor)
+            whole = {(targets or (name,))[0]: replacement.tensor}
+            for target, tensor in (split_experts(name, replacement.tensor, targets) if targets[1:] else whole).items():
+                self._require_same_role(target, tensor)
+                self._edit(target).replacement = replacement._replace(tensor=tensor)
+        if unknown:
+            raise self._not_found(unknown)
+        if unused:
+            self._warn(
+                f"The adapter came with its model, whose other tensors are taken as frozen: {listing(unused, 2)}."
+            )
+
+    def _may_add(self, name: str, replacement: Replacement) -> bool:
+        """A new head may be added. A tensor of a layer that the base lacks means another base."""
+        if TASK_HEAD.match(name) or name.endswith(self._base.head.replace(".weight", ".bias")):
+            return True
+        saved = self._config.saves_whole(name) or (replacement.kind == "trained" and not self._config.peft_type)
+        return saved and not _IN_A_LAYER.search(f".{name}")
+
+    def _require_same_role(self, name: str, tensor: LazyTensor) -> None:
+        old = self._base.tensors.get(name)
+        if old is None or (old.shape, old.is_float) == (tensor.shape, tensor.is_float):
+            return
+        resizable = TASK_HEAD.match(name) or per_token_rows({name: old})
+        if not (resizable and tensor.is_float and old.ndim == tensor.ndim and old.shape[1:] == tensor.shape[1:]):
+            shapes = f"{list(old.shape)} {dtype_name(old.dtype)}, and the adapter's is {list(tensor.shape)}"
+            message = f"{name} is {shapes} {dtype_name(tensor.dtype)}. Check that this is the adapter's base."
+            raise ConversionError("shape_mismatch", message)
+
+    def _place_token_rows(self, name: str, rows: TokenRows) -> None:
+        if name not in self._matches:
+            raise self._not_found([name])
+        target = self._matches[name][0]
+        shape = self._shape(target)
+        if len(shape) != 2 or rows.values.shape != (len(rows.indices), shape[1]):
+            message = f"{target} is {list(shape)}, and the rows for its {len(rows.indices)} trainable_token_indices"
+            raise ConversionError("shape_mismatch", f"{message} are {list(rows.values.shape)}.")
+        if outside := [index for index in rows.indices if not 0 <= index < shape[0]]:
+            message = f"{target} has {shape[0]} rows, and trainable_token_indices has {outside[0]}."
+            raise ConversionError("shape_mismatch", f"{message} If training added tokens, put resize_vocab first.")
+        positions = dict(sorted({index: position for position, index in enumerate(rows.indices)}.items()))
+        self._edit(target).token_rows = Rows(list(positions), self._values[rows.values][list(positions.values())])
+
+    def _place_updates(self, by_module: dict[str, list[Update]]) -> None:
+        layers, missing = [], []
+        for module, updates in by_module.items():
+            weights = [self._matches[name][0] for name in updates[0].weights if name in self._matches]
+            if weights and len(updates) == 1:
+                layers.append((updates[0], weights[0]))
+            elif parameters := experts.parameters_of(module, self._config, self._base, self._matches):
+                self._place_parameters(updates, parameters)
+            else:
+                missing.append(updates[0].weights[0])
+        if missing:
+            raise self._not_found(missing)
+        self._place_layers(layers)
+
+    def _place_layers(self, layers: list[tuple[Update, str]]) -> None:
+        fitted = []
+        for update, name in layers:
+            shape = self._shape(name)
+            product = product_of(update, self._values, name, shape)
+            if not (ways := orientations(product, shape, update.embedding)):
+                raise misfit(update, name, shape)
+            fitted.append((update, name, product, ways))
+        known = ((name, True in ways) for update, name, _, ways in fitted if len(ways) == 1 and not update.embedding)
+        square = SquareWeights(self._base, known, self._config.fan_in_fan_out, self._warn)
+        for update, name, product, ways in fitted:
+            transposed = square.is_transposed(name) if len(ways) > 1 else True in ways
+            as_parameter = f"{update.module}.weight"
+            label = as_parameter if is_listed(as_parameter, self._config.target_parameters) else update.module
+            delta = Delta(
+                [block_of(product, transposed)],
+                product.rank,
+                self._scaling(update, label, product.rank),
+                transposed,
+                self._per_output(update, update.magnitude, len(product.b)),
+                # PEFT starts only linear layers from their weights.
+                self._opened.correction if len(self._shape(name)) == 2 and not update.embedding else None,
+            )
+            self._add(name, delta)
+            if (bias := self._per_output(update, update.bias, len(product.b))) is not None:
+                self._place_bias(name, bias, delta)
+
+    def _per_output(self, update: Update, tensor: LazyTensor | None, outputs: int) -> torch.Tensor | None:
+        if tensor and tensor.numel != outputs:
+            message = f"{update.module} has {outputs} outputs, but a bias or DoRA magnitude of {list(tensor.shape)}."
+            raise ConversionError("shape_mismatch", message)
+        return self._values[tensor].view(-1) if tensor else None
+
+    def _place_bias(self, weight: str, bias: torch.Tensor, delta: Delta) -> None:
+        name = f"{weight.removesuffix('weight')}bias"
+        if name not in self._base.tensors or self._shape(name) != bias.shape:
+            message = f"The adapter has a lora_B.bias, and the base has no {name} to add it to. Serve it unmerged."
+            raise ConversionError("tensor_not_found", message)
+        self._add(name, Delta([Block(bias[:, None], bias.new_ones(1, 1))], delta.rank, delta.scaling))
+
+    def _place_parameters(self, updates: list[Update], parameters: list[experts.Parameter]) -> None:
+        if self._opened.correction or any(update.magnitude or update.bias for update in updates):
+            message = (
+                f"{updates[0].module} adapts bare parameters, where DoRA, biases, PiSSA and OLoRA are not defined."
+            )
+            raise ConversionError("unsupported_feature", message)
+        fitted = experts.fit(updates, parameters, self._config)
+        square = experts.square_is_transposed(fitted, parameters, self._config, self._base)
+        for item in fitted:
+            is_square = len(item.orientations) > 1
+            transposed = (square and len(item.parameter.shape) == 3) if is_square else True in item.orientations
+            rank = experts.rank_of(item)
+            delta = Delta([], rank, self._scaling(item.update, item.parameter.name, rank), transposed)
+            for name, blocks in experts.blocks_by_tensor(item, self._values, transposed):
+                self._shape(name)
+                self._add(name, replace(delta, blocks=blocks))
+
+    def _add(self, name: str, delta: Delta) -> None:
+        if self._edit(name).deltas:
+            raise ConversionError("ambiguous_input", f"Two pairs of the adapter's factors are both for {name}.")
+        self._edit(name).deltas.append(delta)
+
+    def _scaling(self, update: Update, label: str, rank: int) -> float:
+        alpha = self._config.alpha_of(label) if update.alpha is None else update.alpha
+        if isinstance(alpha, LazyTensor):
+            if alpha.numel != 1:
+                raise ConversionError("corrupt_checkpoint", f"The alpha of {update.module} is not one number.")
+            alpha = self._values[alpha].item()
+        if alpha is None:
+            message = "The factors do not record lora_alpha, which sets their strength."
+            raise ConversionError("ambiguous_input", f"{message} Give the run's `alpha`, or its `adapter_config`.")
+        if self._config.rank_of(label) not in (None, rank):
+            self._other_rank.append(label)
+        return alpha / (math.sqrt(rank) if self._config.use_rslora else rank)
+
+    def untouched_targets(self) -> Iterator[str]:
+        """Weights that the config says were adapted, and that have no factors."""
+        config = self._config
+        narrowed = any(config.extras.get(key) not in (None, []) for key in ("layers_to_transform", "exclude_modules"))
+        if narrowed or isinstance(config.target_modules, str):
+            return
+        for name, tensor in self._base.checkpoint.tensors.items():
+            module = name.removesuffix(".weight")
+            if tensor.ndim > 1 and name not in self.edits and is_listed(module, config.target_modules):
+                yield name

@@ -1,0 +1,83 @@
+"""Reads an adapter's values, and checks them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ckptforge import limits
+from ckptforge.errors import ConversionError
+from ckptforge_workers.steps.lora.adapter import Adapter
+from ckptforge_workers.tensors import CPU, LazyTensor, dtype_name, row_tiles, working_dtype
+from ckptforge_workers.tensors.fetching import fetch
+from ckptforge_workers.tensors.lazy import Reading
+
+Values = Mapping[LazyTensor, torch.Tensor]
+_BATCH_BYTES = 16 * 2**20
+_REQUEST_THREADS = 16
+
+
+def load_small_parts(adapter: Adapter) -> Values:
+    """The factors, widened. Neighbours are fetched together: a request for each would be slow from a bucket."""
+    labels = {tensor: label for label, tensor in adapter.small_parts()}
+    limits.require_within(4 * sum(tensor.numel for tensor in labels), limits.WHOLE_TENSOR_BYTES, "The factors' size")
+    values = {}
+    with ThreadPoolExecutor(_REQUEST_THREADS, "request") as requests:
+        for batch in _batches(labels):
+            readings = {tensor: Reading(tensor, 0, tensor.numel) for tensor in batch}
+            fetch((piece for reading in readings.values() for piece in reading.wanted(_allocate)), requests)
+            for tensor, reading in readings.items():
+                if tensor.numel > 1 and not (tensor.is_float and tensor.dtype.itemsize > 1):
+                    message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
+                    raise ConversionError("unsupported_feature", message)
+                values[tensor] = reading.value(CPU).view(tensor.shape).to(working_dtype(tensor.dtype))
+                _require_finite(labels[tensor], values[tensor])
+    return values
+
+
+def _allocate(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8)
+
+
+def _batches(tensors: Iterable[LazyTensor]) -> Iterator[list[LazyTensor]]:
+    batch: list[LazyTensor] = []
+    size = 0
+    for tensor in tensors:
+        batch.append(tensor)
+        size += tensor.nbytes
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _require_finite(label: str, values: torch.Tensor) -> None:
+    extremes = (values.float() if values.dtype.itemsize == 1 else values).aminmax()
+    if not all(extreme.isfinite() for extreme in extremes):
+        message = f"The adapter has NaN or infinity in the {label}. Use a checkpoint from before the run diverged."
+        raise ConversionError("corrupt_checkpoint", message)
+
+
+def require_finite_whole(name: str, tensor: LazyTensor) -> None:
+    for _, tile in row_tiles(tensor, tensor.numel) if tensor.is_float else ():
+        _require_finite(f"tensor {name}", tile)
+
+
+def same_values(one: LazyTensor, other: LazyTensor) -> bool:
+    """Stops at the first difference."""
+    if one is other or one.shape != other.shape:
+        return one is other
+    return all(
+        torch.equal(tile.view(-1).float(), other.read(span.start, span.stop).float())
+        for span, tile in row_tiles(one, one.numel)
+    )
+
+
+def fingerprint(adapter: Adapter, values: Values) -> str:
+    """Of the factors and their layers' names. The file format, the order of keys and any wrappers do not count."""
+    digest = hashlib.sha256()
+    for label, tensor in adapter.small_parts():
+        digest.update(f"{label} {tensor.shape}\n".encode(errors="backslashreplace"))
+        digest.update(values[tensor].float().reshape(-1).numpy().data)
+    return digest.hexdigest()
