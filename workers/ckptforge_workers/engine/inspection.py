@@ -1,0 +1,56 @@
+"""What a checkpoint holds, from its metadata alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptforge.recipe import Recipe
+from ckptforge.storage import Storage
+from ckptforge_workers.engine.reports import summarize
+from ckptforge_workers.engine.runtime import coded_faults
+from ckptforge_workers.readers import open_source
+from ckptforge_workers.tensors import dtype_name
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: dict[str, Any]  # with the checkpoint, tag and key that were chosen
+    format: str
+    facts: dict[str, int | str]  # stage, ranks, step and the like
+    model_type: str | None
+    parameters: int  # a tie counts once, here and in the bytes
+    bytes_by_dtype: dict[str, int]
+    ties: list[list[str]]
+    files: list[str]
+    lineage: list[dict[str, Any]]
+    warnings: list[str]
+    tensors: dict[str, TensorSummary]
+
+
+def inspect_source(source: Mapping[str, Any]) -> Inspection:
+    with coded_faults():
+        checkpoint = open_source(Recipe.parse({"source": source}).absolute().source, Storage())
+        origin, model = checkpoint.origin, summarize(checkpoint)
+        model_type = checkpoint.config.get("model_type")
+        return Inspection(
+            source=origin.source.model_dump(mode="json", exclude_defaults=True),
+            format=origin.format,
+            facts=dict(origin.facts),
+            model_type=model_type if isinstance(model_type, str) else None,
+            parameters=model.parameters,
+            bytes_by_dtype=model.bytes_by_dtype,
+            ties=checkpoint.ties(),
+            files=sorted(checkpoint.files),
+            lineage=[entry.model_dump(mode="json") for entry in checkpoint.lineage],
+            warnings=list(origin.warnings),
+            tensors={
+                name: TensorSummary(tensor.shape, dtype_name(tensor.dtype))
+                for name, tensor in checkpoint.tensors.items()
+            },
+        )
