@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from ckptforge.recipe.fields import Dtype, Location, Model, Size
+from ckptforge.recipe.fields import Dtype, Location, Model, Name, Number, Size
 
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
 
@@ -29,6 +29,10 @@ class Output(Model):
     """`replace` replaces only an earlier ckptforge output."""
     copy_code: bool = False
     """Also copy the Python files that the config's auto_map needs."""
+    adapter_name: Name | None = None
+    """For `peft`: which adapter to write when the source holds several."""
+    alpha: Number | None = None
+    """For `peft`: lora_alpha, when no adapter_config.json is beside the source."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,4 +47,6 @@ class Output(Model):
             raise ValueError("hf:// is read-only; write to a path or s3://")
         if self.uri and format_of_single_file(self.uri) not in (None, self.format):
             raise ValueError(f"the file name {self.uri} contradicts format {self.format}")
+        if self.format != "peft" and (self.adapter_name or self.alpha is not None):
+            raise ValueError("adapter_name and alpha are for format peft; to merge, give them to merge_lora")
         return self

@@ -20,6 +20,7 @@ from ckptforge_workers.steps import apply_step
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.tensors.dtypes import BY_NAME
 from ckptforge_workers.writers.dtypes import with_output_dtype
+from ckptforge_workers.writers.peft_adapter import only_adapter
 
 
 class Preparation:
@@ -40,6 +41,8 @@ class Preparation:
             with _blamed_on(label):
                 for check in context.final_checks:
                     check(checkpoint)
+        if recipe.output.format == "peft":
+            checkpoint = only_adapter(checkpoint, recipe.output, self.warn)
         _require_writable_names(checkpoint)
         self.checkpoint = with_output_dtype(checkpoint, dtype)
 

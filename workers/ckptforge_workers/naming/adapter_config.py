@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ckptforge.errors import ConversionError
 from ckptforge.patterns import Pattern
+from ckptforge.storage import File
+from ckptforge_workers.checkpoint import Origin
 
 ADAPTER_CONFIG = "adapter_config.json"
 T = TypeVar("T")
@@ -73,6 +75,15 @@ class AdapterConfig(BaseModel):
     def saves_whole(self, tensor: str) -> bool:
         """Whether `modules_to_save` covers the tensor. PEFT compares the ends of module names, even mid-segment."""
         return any(f"{module}." in tensor for module in self.modules_to_save)
+
+
+def find_adapter_config(origin: Origin, adapter_name: str | None) -> File | None:
+    """PEFT saves the adapter named `default` at the top, and each other in a folder of its name."""
+    inner = [
+        outer.folder(adapter_name) for outer in origin.folders if adapter_name and adapter_name in outer.folder_names
+    ]
+    own = (folder.file(ADAPTER_CONFIG) for folder in inner if folder)
+    return next(filter(None, own), None) or origin.beside(ADAPTER_CONFIG)
 
 
 def is_listed(name: str, suffixes: Iterable[str]) -> bool:

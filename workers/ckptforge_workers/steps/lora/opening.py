@@ -9,7 +9,7 @@ from ckptforge.recipe.steps.lora import LoraStep
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.naming import is_adapter_tensor
-from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig, find_adapter_config
 from ckptforge_workers.steps.context import NothingSelected, StepContext
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents
 from ckptforge_workers.steps.lora.dialects import DIALECTS, INSIDE_A_MODEL
@@ -56,7 +56,7 @@ def open_adapter(checkpoint: Checkpoint, step: LoraStep, context: StepContext) -
         raise NothingSelected("The source holds no LoRA factors. Say where they are with `adapter`.")
     config = AdapterConfig() if dialect == "kohya" else _config(holder, step, context)
     _require_mergeable(config, context)
-    require_unquantized(checkpoint)
+    _require_unquantized(checkpoint)
     if step.targets and dialect != "candle-lora":
         raise ConversionError("invalid_recipe", "`targets` is for candle-lora. This adapter's keys name their layers.")
     contents = Contents(holder.tensors, config, step, checkpoint.tensors, context.warn)
@@ -78,16 +78,16 @@ def _config(holder: Checkpoint, step: LoraStep, context: StepContext) -> Adapter
 
 
 def _config_beside(holder: Checkpoint, adapter_name: str | None) -> AdapterConfig:
-    """PEFT saves the adapter named `default` at the top, and each other in a folder of its name."""
-    file = holder.origin.beside(ADAPTER_CONFIG)
-    if adapter_name and adapter_name != "default":
-        inner = [outer.folder(adapter_name) for outer in holder.origin.folders if adapter_name in outer.folder_names]
-        own = next(filter(None, (folder.file(ADAPTER_CONFIG) for folder in inner if folder)), None)
-        if own and not any(f".{adapter_name}" in name for name in holder.tensors):
-            message = f"The adapter {adapter_name} is in a folder of its own, with {own.uri}. Give that as `adapter`."
-            raise ConversionError("invalid_recipe", message)
-        file = own or file
-    return AdapterConfig.parse(file.read_json(), file.uri) if file else AdapterConfig()
+    file = find_adapter_config(holder.origin, adapter_name)
+    if file is None:
+        return AdapterConfig()
+    in_own_folder = file.uri.endswith(f"/{adapter_name}/{ADAPTER_CONFIG}") and any(
+        adapter_name in folder.folder_names for folder in holder.origin.folders
+    )
+    if in_own_folder and not any(f".{adapter_name}" in name for name in holder.tensors):
+        message = f"The adapter {adapter_name} is in a folder of its own, with {file.uri}. Give that as `adapter`."
+        raise ConversionError("invalid_recipe", message)
+    return AdapterConfig.parse(file.read_json(), file.uri)
 
 
 def _require_mergeable(config: AdapterConfig, context: StepContext) -> None:
@@ -101,7 +101,7 @@ def _require_mergeable(config: AdapterConfig, context: StepContext) -> None:
             context.warn(f"The adapter sets {key}, which is unknown here. It is merged as plain LoRA.")
 
 
-def require_unquantized(checkpoint: Checkpoint) -> None:
+def _require_unquantized(checkpoint: Checkpoint) -> None:
     sections = config_sections(dict(checkpoint.config))
     signs = ["quantization_config" for section in sections if section.get("quantization_config")]
     if sign := next(iter(signs or filter(_QUANTIZED.search, checkpoint.tensors)), None):
