@@ -60,7 +60,7 @@ class Checkpoint:
         return file.read_json() if isinstance(file, File) else parse_json_object(file, name)
 
     def with_json(self, name: str, document: Json) -> Self:
-        if document == self.json(name):
+        if json.dumps(document) == json.dumps(self.json(name)):  # unlike ==, this tells 4 from 4.0 and true from 1
             return self
         return self.with_files({name: dump_json(document)})
 

@@ -9,7 +9,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import Average
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import CONFIG, Checkpoint
-from ckptforge_workers.heads import EMBEDDING, HEAD
+from ckptforge_workers.heads import EMBEDDING_NAME, HEAD_NAME
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
 from ckptforge_workers.steps.pairing import require_plain_float, watch_head
 from ckptforge_workers.tensors import LazyTensor, map_rows
@@ -76,7 +76,7 @@ def _implied(checkpoint: Checkpoint, fuller: Checkpoint) -> dict[str, LazyTensor
     for names in fuller.ties():
         if kept := next((stored[name] for name in names if name in stored), None):
             implied |= {name: kept for name in names if name not in stored}
-    embeddings = {tensor for name, tensor in stored.items() if EMBEDDING.search(name)}
+    embeddings = {tensor for name, tensor in stored.items() if EMBEDDING_NAME.search(name)}
     if checkpoint.config_ties_head and len(embeddings) == 1:
-        implied |= dict.fromkeys(filter(HEAD.search, fuller.tensors.keys() - stored.keys()), embeddings.pop())
+        implied |= dict.fromkeys(filter(HEAD_NAME.search, fuller.tensors.keys() - stored.keys()), embeddings.pop())
     return implied

@@ -9,7 +9,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import Graft
 from ckptforge.text import did_you_mean, listing
 from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.heads import HEAD
+from ckptforge_workers.heads import HEAD_NAME
 from ckptforge_workers.steps.context import StepContext, implements, select
 from ckptforge_workers.steps.pairing import is_plain_float, watch_head
 from ckptforge_workers.tensors import LazyTensor, dtype_name, retype
@@ -30,7 +30,7 @@ def graft(checkpoint: Checkpoint, step: Graft, context: StepContext) -> Checkpoi
             given[name] = retype_once(tensor, old[name].dtype, pinned=old[name].pinned)
         watch_head(name, context)
     # Tied names are one tensor in the loaded model, so they follow. A head alone never overwrites the embedding.
-    successors = {old[name]: tensor for name, tensor in given.items() if name in old and not HEAD.search(name)}
+    successors = {old[name]: tensor for name, tensor in given.items() if name in old and not HEAD_NAME.search(name)}
     return checkpoint.with_tensors({name: successors.get(tensor, tensor) for name, tensor in old.items()} | given)
 
 

@@ -31,7 +31,7 @@ class Tiled(LazyTensor):
         assert all(count % rows == 0 for count in (math.prod(shape), *(source.numel for source in sources)))
         self._width = math.prod(shape) // rows
         self._widths = [source.numel // rows for source in sources]
-        self._tile_rows = max(1, TILE_ELEMENTS // max(1, self._width, *self._widths))
+        self._tile_rows = max(1, TILE_ELEMENTS // max(1, self._width, *self._widths, sum(self._widths) // 4))
         rows_for_grains = [source.grain // max(1, width) for source, width in zip(sources, self._widths, strict=True)]
         tiles = -(-max([1, *rows_for_grains]) // self._tile_rows)
         grain = min(rows, tiles * self._tile_rows) * self._width

@@ -30,7 +30,9 @@ class _Pieces(LazyTensor):
         super().__init__(shape, dtype, grain=max(part.grain for part in parts), verbatim=verbatim, pinned=bool(pinned))
 
     def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        return _cat(values)
+        # A range that lies in a narrower part must not come out differently from one that also meets a wider part.
+        widened = not self.is_float or self.dtype == torch.float64
+        return _cat([value.to(self.dtype) for value in values] if widened else values)
 
 
 class _Window(_Pieces):
@@ -84,7 +86,8 @@ class _Strided(LazyTensor):
         self._row_span = span(shape[1:], strides[1:])
         # Rows that interleave in storage, as in a transpose, would each fetch nearly all of it.
         interleaved = 0 < strides[0] < self._row_span // 2
-        super().__init__(shape, source.dtype, grain=math.prod(shape) if interleaved else self._row)
+        grain = math.prod(shape) if interleaved else self._row
+        super().__init__(shape, source.dtype, grain=grain, pinned=source.pinned)
 
     def _rows(self, start: int, stop: int) -> tuple[int, int]:
         return start // self._row, -(-stop // self._row)

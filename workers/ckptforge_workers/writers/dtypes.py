@@ -1,5 +1,6 @@
 """The dtypes that an output is written in, and the config that has to say so."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from ckptforge.errors import ConversionError
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import CONFIG, Checkpoint
 from ckptforge_workers.tensors import dtype_name, retype
+
+_FLOAT_NAME = re.compile(r"(torch\.)?(b?float(16|32|64)?|bf16|fp16|fp32|half|double|auto)")
 
 
 def with_output_dtype(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Checkpoint:
@@ -52,9 +55,14 @@ def _with_config_dtype(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_json(CONFIG, config)
 
 
+def _names_a_float(value: object) -> bool:
+    """A section may use the same key for something else, such as an int8 cache."""
+    return isinstance(value, str) and _FLOAT_NAME.fullmatch(value) is not None
+
+
 def _set_dtype(config: dict[str, Any], name: str) -> None:
     sections = [config]
     while sections:
         section = sections.pop()
-        section.update({key: name for key in ("dtype", "torch_dtype") if isinstance(section.get(key), str)})
+        section.update({key: name for key in ("dtype", "torch_dtype") if _names_a_float(section.get(key))})
         sections += [item for key, item in section.items() if isinstance(item, dict) and "quantiz" not in key]

@@ -1,6 +1,7 @@
 """The one place where values are computed, held to the plan, rounded to their dtype and checked."""
 
 import math
+import re
 import threading
 from collections.abc import Callable
 
@@ -11,6 +12,9 @@ from ckptforge_workers.tensors import CPU, dtype_name
 from ckptforge_workers.tensors.dtypes import is_packed
 from ckptforge_workers.tensors.lazy import Reading
 from ckptforge_workers.writers.files import Values
+
+# Only torch's own allocator raises OutOfMemoryError. A GPU that others have filled fails earlier, in these words.
+_DEVICE_FULL = re.compile("CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class Rounder:
@@ -38,7 +42,9 @@ class Rounder:
                 # A stream for each thread lets one block's copies overlap another's arithmetic.
                 with torch.cuda.stream(self._stream(device)):
                     return _round_into(target, piece, reading.value(device), device)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or _DEVICE_FULL.search(str(error))):
+                    raise
                 self.device = CPU
                 self._warn(f"{device} ran out of memory at {piece.name}, so the rest was computed on the CPU.")
         return _round_into(target, piece, reading.value(CPU), CPU)

@@ -10,7 +10,8 @@ from ckptforge.text import decode, listing
 from ckptforge_workers.checkpoint import Checkpoint, SideFile
 from ckptforge_workers.writers.files import OutputFile, copy_of
 
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+\(?([\w\s,]*?)(?:\)|$)", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w*)[ \t]+import\b[ \t]*(\([\w\s,]*|.*)", re.MULTILINE)
+_COMMENT = re.compile("#.*")
 _CODE_BYTES = 16 * 2**20
 
 
@@ -52,7 +53,8 @@ def _code(checkpoint: Checkpoint, modules: list[str]) -> dict[str, SideFile]:
         file = None if name in found else checkpoint.origin.beside(name)
         if file:
             found[name] = file
-            for module, members in _RELATIVE_IMPORT.findall(file.read_all(_CODE_BYTES).decode(errors="replace")):
+            code = _COMMENT.sub("", file.read_all(_CODE_BYTES).decode("utf-8-sig", errors="replace"))
+            for module, members in _RELATIVE_IMPORT.findall(code):
                 pending += [(f"{item}.py", False) for item in ([module] if module else re.findall(r"\w+", members))]
         elif required and name not in found:
             raise ConversionError("incomplete_checkpoint", f"{name}, which auto_map needs, is not beside the weights.")
