@@ -24,13 +24,17 @@ NEVER_TIED = frozenset(
 )
 
 
-def heads_that_loaders_tie(checkpoint: Checkpoint) -> set[str]:
-    """The tied names that a loader is sure to make again. A wrong guess would leave the model a random head."""
+def loaders_tie_head(checkpoint: Checkpoint) -> bool:
     model_type = str(checkpoint.config.get("model_type", ""))
     stated = "tie_word_embeddings" in checkpoint.config
     if not checkpoint.config_ties_head or model_type in NEVER_TIED:
-        return set()
-    if model_type and not stated and model_type not in TIED_BY_DEFAULT:
+        return False
+    return stated or not model_type or model_type in TIED_BY_DEFAULT
+
+
+def heads_that_loaders_tie(checkpoint: Checkpoint) -> set[str]:
+    """The tied names that a loader is sure to make again. A wrong guess would leave the model a random head."""
+    if not loaders_tie_head(checkpoint):
         return set()
     groups = [
         list(filter(HEAD_NAME.search, names)) for names in checkpoint.ties() if any(map(EMBEDDING_NAME.search, names))
