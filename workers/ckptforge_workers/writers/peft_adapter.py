@@ -9,7 +9,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.recipe.output import Output
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import Checkpoint, Json, dump_json
-from ckptforge_workers.heads import HEAD
+from ckptforge_workers.heads import HEAD_NAME
 from ckptforge_workers.naming import is_adapter_tensor, match_names, unwrap
 from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig, find_adapter_config
 from ckptforge_workers.naming.peft_keys import PeftKey, choose_adapter, parse_peft_key
@@ -55,7 +55,7 @@ def _belongs(key: PeftKey, chosen: str | None) -> bool:
 
 def _is_tied_view(key: PeftKey, tensor: LazyTensor, parts: Parts) -> bool:
     """A tied head shows the embedding's token rows, which PEFT saves once."""
-    is_head_rows = key.role == "tokens" and bool(HEAD.search(f"{key.module}.weight"))
+    is_head_rows = key.role == "tokens" and bool(HEAD_NAME.search(f"{key.module}.weight"))
     return is_head_rows and any(item is tensor and other != key for other, item in parts.items())
 
 
