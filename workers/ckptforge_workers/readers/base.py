@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.heads import EMBEDDING, HEAD
+from ckptforge_workers.heads import EMBEDDING_NAME, HEAD_NAME
 from ckptforge_workers.naming import is_adapter_tensor, match_names, respell, unwrap
 from ckptforge_workers.tensors import LazyTensor
 
@@ -76,8 +76,8 @@ def _spelled_like_the_matched(own: Tensors, unmatched: list[str], stored: Tensor
 
 def _ties_in_config(model: Checkpoint) -> Iterator[list[str]]:
     """safetensors cannot mark a tie, so a loader makes this one from the config."""
-    heads = [name for name in model.tensors if HEAD.search(name) and not is_adapter_tensor(name)]
-    embeddings = [name for name in model.tensors if EMBEDDING.search(name) and not is_adapter_tensor(name)]
+    heads = [name for name in model.tensors if HEAD_NAME.search(name) and not is_adapter_tensor(name)]
+    embeddings = [name for name in model.tensors if EMBEDDING_NAME.search(name) and not is_adapter_tensor(name)]
     if model.config_ties_head and len(heads) == len(embeddings) == 1:
         head, embedding = model.tensors[heads[0]], model.tensors[embeddings[0]]
         if head.shape[1:] == embedding.shape[1:]:
