@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
-from ckptforge_workers.heads import HEAD
+from ckptforge_workers.heads import HEAD_NAME
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
 from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig
 from ckptforge_workers.naming.peft_keys import PeftKey, choose_adapter, parse_peft_key
@@ -82,7 +82,7 @@ def _token_rows(module: str, values: LazyTensor, config: AdapterConfig) -> dict[
     indices = config.trainable_token_indices
     if isinstance(indices, dict):
         listed = [rows for suffix, rows in indices.items() if module.endswith(suffix)]
-        if not listed and HEAD.search(f"{module}.weight"):
+        if not listed and HEAD_NAME.search(f"{module}.weight"):
             return {}  # a tied head's view of the embedding's rows, which reach it through the tie
         indices = listed[0] if listed else []
     if not indices:
