@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
-from ckptforge_workers.heads import EMBEDDING
+from ckptforge_workers.heads import EMBEDDING_NAME
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Update, pair
 from ckptforge_workers.tensors import LazyTensor
 
@@ -30,7 +30,7 @@ def read(contents: Contents) -> Adapter:
                 layer,
                 (targets[layer], f"{targets[layer]}.weight"),
                 *pair(f"The layer {layer}", parts, "a", "b"),
-                embedding=bool(EMBEDDING.search(targets[layer])),
+                embedding=bool(EMBEDDING_NAME.search(targets[layer])),
             )
             for layer, parts in layers.items()
         ]
