@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.heads import EMBEDDING, HEAD
+from ckptforge_workers.heads import EMBEDDING_NAME, HEAD_NAME
 from ckptforge_workers.naming import Spelling, match_names
 from ckptforge_workers.naming.families import model_types
 from ckptforge_workers.naming.matching import Matches
@@ -42,7 +42,7 @@ class Base:
     @cached_property
     def embedding(self) -> str | None:
         names = [
-            name for name, tensor in self.checkpoint.tensors.items() if tensor.ndim == 2 and EMBEDDING.search(name)
+            name for name, tensor in self.checkpoint.tensors.items() if tensor.ndim == 2 and EMBEDDING_NAME.search(name)
         ]
         return min(names, key=lambda name: bool(_OTHER_TOWER.search(name)), default=None)
 
@@ -50,7 +50,7 @@ class Base:
     def head(self) -> str:
         """Its name, whether or not it is stored."""
         usual = next((HEAD_BY_TYPE[kind] for kind in self.types if kind in HEAD_BY_TYPE), "lm_head.weight")
-        stored = (name for name in self.checkpoint.tensors if name == usual or HEAD.search(name))
+        stored = (name for name in self.checkpoint.tensors if name == usual or HEAD_NAME.search(name))
         spelling, embedding = Spelling(self.config), self.embedding or ""
         return next(stored, spelling.on_disk(usual) if spelling.on_disk(embedding) == embedding else usual)
 
