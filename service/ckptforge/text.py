@@ -14,6 +14,13 @@ from ckptforge.errors import ConversionError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_SLIPS = {
+    "^```": "Remove the Markdown fence around it",
+    r"^ *(//|/\*)|[,{[] +//": "JSON has no comments",
+    "[\u00a0\u200b\u202f]": "Replace the no-break or zero-width space with a plain one",
+    "[\u201c\u201d]": "Replace the curly quotes with straight ones",
+    r",\s*[]}]": "Remove the comma before the closing bracket",
+}
 
 
 def decode(data: bytes) -> str:
@@ -23,15 +30,25 @@ def decode(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
+def likely_slip(text: str, line: int) -> str:
+    """A sentence, with a leading space, that names a common mistake on or just before a line; empty if none shows."""
+    nearby = "\n".join(part[:1000] for part in text.split("\n", line)[max(0, line - 5) : line])
+    if not text.strip():
+        return " It is empty."
+    return next((f" {advice}." for slip, advice in _SLIPS.items() if re.search(slip, nearby, re.MULTILINE)), "")
+
+
 def parse_json_object(data: bytes, where: str) -> dict[str, Any]:
     try:
-        document = json.loads(decode(data))
+        text = decode(data)
+        document = json.loads(text)
     except RecursionError:
         raise _too_deep(where) from None
     except UnicodeError:
         raise ConversionError("corrupt_checkpoint", f"{where} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
-        raise ConversionError("corrupt_checkpoint", f"{where} is not valid JSON: {error}.") from error
+        message = f"{where} is not valid JSON: {error}.{likely_slip(text, getattr(error, 'lineno', 1))}"
+        raise ConversionError("corrupt_checkpoint", message) from error
     if not isinstance(document, dict):
         raise ConversionError("corrupt_checkpoint", f"{where} must hold a JSON object.")
     level: list[Any] = [document]

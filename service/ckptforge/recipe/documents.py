@@ -9,17 +9,27 @@ import yaml
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
-from ckptforge.text import decode
+from ckptforge.text import decode, likely_slip
 
 
 class _Loader(yaml.SafeLoader):
+    """Counts as it goes: YAML is slow to parse, and a merge copies every key of another mapping."""
+
+    _nodes = _merged_keys = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self._nodes += 1
+        limits.require_within(self._nodes, limits.RECIPE_VALUES, "The number of values in the recipe")
+        return super().compose_node(parent, index)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)
-        limits.require_within(len(node.value), limits.RECIPE_VALUES, "The number of keys in a mapping")
+        self._merged_keys += len(node.value)
+        limits.require_within(self._merged_keys, limits.RECIPE_VALUES, "The number of keys in the recipe")
 
 
 def _as_written(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> str:
@@ -43,6 +53,8 @@ def parse_document(data: bytes | str) -> Any:
     limits.require_within(len(data), limits.RECIPE_BYTES, "The recipe's size in bytes")
     try:
         text = decode(data) if isinstance(data, bytes) else data.removeprefix("\ufeff")
+        if not text.strip():
+            raise ConversionError("invalid_recipe", "The recipe is empty. It needs at least a `source`.")
         try:
             return json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError:
@@ -54,7 +66,9 @@ def parse_document(data: bytes | str) -> Any:
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a secret.
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConversionError("invalid_recipe", f"Not valid JSON or YAML{where}: {error.problem}.") from None
+        slip = likely_slip(text, error.problem_mark.line + 1) if error.problem_mark else ""
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else slip
+        raise ConversionError("invalid_recipe", f"Not valid JSON or YAML{where}: {error.problem}.{advice}") from None
     except (yaml.YAMLError, ValueError, KeyError, IndexError, TypeError) as error:  # tags such as !!bool raise these
         raise ConversionError("invalid_recipe", f"Not valid JSON or YAML: {str(error).splitlines()[0]}.") from None
 

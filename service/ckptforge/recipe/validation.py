@@ -62,6 +62,8 @@ def _explain(root: type[BaseModel], finding: ErrorDetails) -> Fault:
             detail = "This is required."
         case "model_type" | "model_attributes_type" | "dict_type":
             detail = "Expected a mapping of keys to values."
+        case "string_type" if isinstance(finding["input"], bool | float):
+            detail = "Expected text. Put the value in quotes."
         case _:
             detail = finding["msg"].removeprefix("Value error, ").rstrip(".") + "."
     return Fault(path, detail)

@@ -80,9 +80,11 @@ class HubStore(Store):
         headers = {} if signed else build_hf_headers(library_name="ckptforge", library_version=__version__)
         headers |= {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         with get_session().stream("GET", signed or home, headers=headers, timeout=_TIMEOUT) as reply:
-            if signed and reply.is_error:
+            if signed and reply.is_client_error:
                 self._signed_urls.pop(entry.uri, None)
                 raise ConnectionError  # the link has expired, and the next try gets a new one
+            if reply.is_server_error:  # its body, from a proxy or a CDN, can be anything
+                raise _answered(reply.status_code, entry.uri)
             hf_raise_for_status(reply)
             whole = wanted == entry.size and reply.headers.get("Content-Length") == str(wanted)
             if not whole and reply.headers.get("Content-Range") != f"bytes {span}/{entry.size}":
@@ -134,6 +136,11 @@ def _with_retries(call: Callable[[], T], uri: str) -> T:
         time.sleep(pauses.pop(0))
 
 
+def _answered(status: int, uri: str) -> ConversionError:
+    transient = status in (408, 429) or status >= 500
+    return ConversionError("storage_error", f"Could not read {uri}: the Hub answered {status}.", transient)
+
+
 def _coded(error: Exception, uri: str) -> ConversionError:
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     match error:
@@ -154,7 +161,6 @@ def _coded(error: Exception, uri: str) -> ConversionError:
         case _ if status in (401, 403):
             return ConversionError("access_denied", f"The Hub refused {uri} (HTTP {status}). {_LOG_IN}.")
         case _ if status:
-            transient = status in (408, 429) or status >= 500
-            return ConversionError("storage_error", f"Could not read {uri}: the Hub answered {status}.", transient)
+            return _answered(status, uri)
     message = f"Could not read {uri}: {type(error).__name__}. Check the network, and HF_ENDPOINT if it is set."
     return ConversionError("storage_error", message)
