@@ -1,0 +1,54 @@
+// What a manifest or a plan says of the model: figures, size by module, and files.
+
+import { h } from "../lib/dom.js";
+import { compact, duration, size } from "../lib/format.js";
+import { button, card, copyButton, facts } from "./widgets.js";
+
+const BARS_AT_FIRST = 8;
+
+export function figures({ model, stats, dry_run: isPlan }) {
+  const pairs = [
+    ["Parameters", compact(model.parameters)],
+    ["Tensors", model.tensors.toLocaleString("en")],
+    [isPlan ? "To read" : "Read", size(stats.bytes_read)],
+    [isPlan ? "To write" : "Written", size(stats.bytes_written)],
+    isPlan ? ["Dtype", Object.keys(model.bytes_by_dtype).join(", ")] : [`Time on ${stats.device}`, duration(stats.seconds)],
+    ["Peak memory", (isPlan ? "≈ " : "") + size(stats.peak_memory)],
+  ];
+  return h("div.card", facts(pairs, "figures"));
+}
+
+export function modulesCard(model) {
+  const modules = Object.entries(model.bytes_by_module).sort(([, one], [, other]) => other - one);
+  const total = modules.reduce((sum, [, bytes]) => sum + bytes, 0);
+  if (!total) return null;
+  const bars = modules.map(([name, bytes]) =>
+    h(
+      "li",
+      h("code.clipped", { title: name }, name),
+      h("span", size(bytes)),
+      h("svg", { "aria-hidden": "true" }, h("rect", { width: `${(100 * bytes) / modules[0][1]}%`, height: "100%", rx: 2 })),
+      h("span.muted", `${((100 * bytes) / total).toFixed(1)}%`),
+    ),
+  );
+  const rest = bars.splice(BARS_AT_FIRST);
+  const more = rest.length > 0 && h("details", h("summary", `${rest.length} more`), h("ul.chart", rest));
+  return card("Size by module", Object.keys(model.bytes_by_dtype).join(", "), h("div.padded", h("ul.chart", bars), more));
+}
+
+/** A plan's files have neither a checksum nor a download. */
+export function filesCard(outcome, download) {
+  const row = ({ name, size: bytes, sha256 }) =>
+    h(
+      "li",
+      h("code.name", name),
+      h("span.size", size(bytes)),
+      sha256 && h("span.checksum", h("code.muted", { title: `SHA-256 ${sha256}` }, sha256.slice(0, 12)), copyButton(sha256, `the SHA-256 of ${name}`)),
+      sha256 && button("Download", () => download(name), { class: "small", "aria-label": `Download ${name}` }),
+    );
+  const list = h("ul.files", outcome.files.map(row));
+  if (outcome.dry_run) return card("Files to write", null, list);
+  const single = outcome.recipe.output.uri.match(/[^/]*\.(safetensors|pt|pth|bin)$/)?.[0];
+  const manifest = single ? `${single}.ckptforge.json` : "ckptforge.json";
+  return card("Files", button("Download manifest", () => download(manifest), { class: "quiet small" }), list);
+}

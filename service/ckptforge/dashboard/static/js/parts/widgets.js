@@ -1,0 +1,69 @@
+// Small pieces that every page uses.
+
+import { h } from "../lib/dom.js";
+import { capitalized } from "../lib/format.js";
+import { REMEDIES } from "../lib/remedies.js";
+
+export function card(title, aside, ...content) {
+  const header = h("header", h("h2", title), aside && h("div.aside", aside));
+  return h("section.card", { "aria-label": title, "data-key": title }, header, content);
+}
+
+export const button = (label, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, label);
+
+export function statusBadge(job) {
+  const label = job.status === "running" && job.cancel_requested ? "Canceling" : capitalized(job.status);
+  return h("span.status", { "data-status": job.status }, label);
+}
+
+export function labelLinks(job) {
+  return Object.entries(job.metadata).map(([key, value]) => {
+    const href = `#/?${new URLSearchParams({ [`metadata.${key}`]: value })}`;
+    return h("a.chip.clipped", { href, title: "Show the jobs with this label" }, `${key}=${value}`);
+  });
+}
+
+/** A sentence from the service, with its `quoted` parts set as code. */
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+
+/** Takes a job's error or a refused call. */
+export function errorNotice({ code, message }) {
+  const remedy = REMEDIES[code] && h("p.remedy", h("strong", "What to do: "), prose(REMEDIES[code]));
+  return h("div.notice.error", { role: "alert" }, h("code.code-name", code), h("p", prose(message)), remedy);
+}
+
+export function warningsNotice(warnings) {
+  const items = warnings.map((warning) => h("li", prose(warning)));
+  return items.length > 0 && h("div.notice.warning", h("strong", items.length > 1 ? "Warnings" : "Warning"), h("ul", items));
+}
+
+/** A list of [name, value], less the pairs with no value. */
+export function facts(pairs, kind = "facts") {
+  return h(`dl.${kind}`, pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));
+}
+
+export const codeBlock = (text, label) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
+
+export function copyButton(text, what) {
+  async function copy({ currentTarget }) {
+    await writeClipboard(text, currentTarget);
+    currentTarget.textContent = "Copied";
+    setTimeout(() => (currentTarget.textContent = "Copy"), 1500);
+  }
+  return button("Copy", copy, { class: "quiet small copy", "aria-label": `Copy ${what}` });
+}
+
+async function writeClipboard(text, origin) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // Over plain HTTP, browsers offer only the old way.
+  const holder = h("textarea.unseen", text);
+  origin.after(holder);
+  holder.select();
+  document.execCommand("copy");
+  holder.remove();
+  origin.focus();
+}
+
+export function emptyState(title, ...content) {
+  return h("div.empty", h("h2", title), content);
+}
