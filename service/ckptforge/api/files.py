@@ -3,7 +3,7 @@
 import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -21,7 +21,7 @@ from ckptforge.publication.target import Target
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["files"], responses=documented(401, 403, 404, 409, 410, 422, 503))
 
 _LINK_SECONDS = 300
-_BYTES = {"content": {"application/octet-stream": {}}}
+_BYTES: dict[str, Any] = {"content": {"application/octet-stream": {}}}
 
 
 async def _key_or_link(

@@ -11,6 +11,9 @@ from ckptforge.storage import Storage
 from ckptforge.storage.store import Listing, WritableStore
 from ckptforge.text import listing
 
+# A loader could take one of these for the model, and never look at the new weights.
+_LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_config.json")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -87,7 +90,8 @@ class Target:
         if not replace:
             message = f"{self.uri} already holds an output. Choose a new location, or set `if_exists: replace`."
             raise ConversionError("output_exists", message)
-        if foreign := sorted(present.intersection(names).difference(earlier_names)):
+        in_the_way = present.intersection([*names, *_LOADED_FIRST])
+        if foreign := sorted(in_the_way.difference(earlier_names)):
             message = f"{self.uri} holds {listing(foreign)}, which the earlier output did not write."
             raise ConversionError("output_exists", f"{message} Move that away, or choose a new location.")
         return earlier_names

@@ -1,0 +1,35 @@
+import pytest
+
+from tests.support.checks import contents
+
+
+class OnDisk:
+    def __init__(self, folder):
+        self.folder, self.uri = folder, str(folder)
+
+    def put(self, name, data):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(data)
+
+    def contents(self):
+        return contents(self.folder)
+
+    def open_uploads(self):
+        return list(self.folder.rglob(".ckptforge-*"))
+
+
+class InBucket:
+    def __init__(self, bucket):
+        self.bucket, self.uri, self.open_uploads = bucket, f"{bucket.uri}/out", bucket.open_uploads
+
+    def put(self, name, data):
+        self.bucket.put(f"out/{name}", data)
+
+    def contents(self):
+        return {name: self.bucket.get(f"out/{name}") for name in self.bucket.names("out")}
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def place(request, tmp_path):
+    """Somewhere to write an output."""
+    return OnDisk(tmp_path / "new/out") if request.param == "disk" else InBucket(request.getfixturevalue("bucket"))
