@@ -1,0 +1,156 @@
+"""What every hook does when a checkpoint has been saved, whichever framework saved it."""
+
+import hashlib
+import re
+import time
+from pathlib import Path
+
+from ckptforge import locations
+from ckptforge.client import Client, Job
+from ckptforge.client.staging import checked_stage, is_training_state
+from ckptforge.errors import ConversionError
+from ckptforge.hooks.courier import courier_for
+from ckptforge.hooks.delivery import Delivery
+from ckptforge.hooks.faults import logged
+from ckptforge.hooks.holding import FOLDER_NAME, Hold, Ticket, files_of, holds_in, make_room
+from ckptforge.hooks.ranks import Ranks
+from ckptforge.hooks.saves import Save, Stamp
+from ckptforge.hooks.template import Every, Options, Template
+from ckptforge.text import listing
+
+Listings = dict[int, dict[str, Stamp]]
+_SUBMITTING_SECONDS, _CONVERTING_SECONDS = 60, 900
+
+
+class Hook:
+    """Only the constructor raises."""
+
+    def __init__(self, client: Client | str | None, every: Every, options: Options) -> None:
+        self._template = Template(options)
+        self._client = client if isinstance(client, Client) else Client(client)
+        self._stage = checked_stage(options["stage"]) if options.get("stage") else None
+        self._max_held, self._wait = options.get("max_held"), options.get("wait", False)
+        seconds = options.get("wait_seconds")
+        default_seconds = _CONVERTING_SECONDS if self._wait or self._stage else _SUBMITTING_SECONDS
+        self._seconds = default_seconds if seconds is None else seconds
+        _require(every == "end" or _is_count(every), '`every` is a number of saves, or "end".')
+        _require(self._max_held is None or _is_count(self._max_held), "`max_held` is a number of checkpoints.")
+        _require(isinstance(self._seconds, int | float) and self._seconds >= 0, "`wait_seconds` is a number.")
+        self.every, self._saves = every, 0
+        self._holdings: dict[Path, int] = {}  # with the rank that uses each
+        self._deliveries: list[Delivery] = []
+        self._left_over: list[Hold] = []
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [delivery.job for delivery in self._deliveries if delivery.job]
+
+    def begin(self, run_folder: Path, ranks: Ranks) -> None:
+        """Take up what an earlier run left."""
+        holding = run_folder / FOLDER_NAME
+        with logged(f"the checkpoints in {holding} are not taken up"):
+            if ranks.local_rank == 0 and holding.exists():
+                self._left_over = [hold for hold in holds_in(holding) if hold.ticket.rank == ranks.rank]
+                courier_for(holding, self._client, ranks.rank)
+                self._holdings[holding] = ranks.rank
+
+    def before_step(self, step: int) -> None:
+        """Saving a step again rewrites its files in place. No rank can get that far before this one has gone on."""
+        for hold in self._left_over:
+            if hold.ticket.step == step:
+                with logged(f"the earlier save of step {step} may be lost"):
+                    hold.detach()
+
+    def saved(self, save: Save, ranks: Ranks) -> None:
+        self._saves += 1
+        if self.every != "end" and self._saves % self.every == 0:
+            self.convert(save, ranks)
+
+    def convert(self, save: Save, ranks: Ranks) -> None:
+        """Every rank takes part in each exchange whatever has gone wrong on it, or the others would wait for ever."""
+        consequence = f"step {save.step} is not converted"
+        with logged(consequence):
+            ranks.gather(None)  # every rank has finished writing
+            seen, hold = None, None
+            with logged(consequence):
+                seen = save.files() if ranks.local_rank == 0 else {}
+            gathered = ranks.gather(seen)
+            listings = {rank: files for rank, files in gathered.items() if files is not None}
+            if len(listings) < len(gathered):
+                return
+            held = False
+            with logged(consequence):
+                hold, held = self._hold(save, listings, ranks.rank), True
+            # Until all have their links, no rank may go on to delete anything.
+            all_held = all(ranks.gather(held).values())
+            if hold and all_held:
+                self._send(hold, sum(stamp.size for stamp in listings[ranks.rank].values()))
+            elif hold:
+                hold.remove()
+
+    def _hold(self, save: Save, listings: Listings, rank: int) -> Hold | None:
+        keepers = _keepers(listings)
+        names = [name for name, keeper in keepers.items() if (keeper if self._stage else 0) == rank]
+        if rank != 0 and not names:
+            return None
+        if not keepers:
+            raise ConversionError(
+                "source_not_found", f"Nothing is at {save.path}. A hook needs a save on a local disk."
+            )
+        if absent := [name for name in names if not (save.root / name).exists()]:
+            message = (
+                f'Only other nodes have {listing(absent, 3)}. With no shared disk, give the hook stage="s3://...".'
+            )
+            raise ConversionError("incomplete_checkpoint", message)
+        own = [(name, listings[keeper][name]) for name, keeper in keepers.items() if name.startswith(_within(save))]
+        key = hashlib.sha256(repr((save.step, self._stage, self._template.text, own)).encode()).hexdigest()[:24]
+        label = f"{re.sub(r'[^A-Za-z0-9_-]', '_', str(save.step))[:64]}-{key}"
+        folder = save.path.parent / FOLDER_NAME / f"{label}-rank{rank}"
+        courier_for(folder.parent, self._client, rank)  # now, or it would take this hold for an earlier run's
+        ticket = Ticket(key=key, step=save.step, rank=rank, created=time.time(), expected=list(keepers))
+        ticket.stage = self._stage and locations.join(self._stage, label)
+        if rank == 0:
+            root = ticket.stage or str(files_of(folder))
+            uri = locations.join(root, save.path.name) if save.described_beside else root
+            ticket.request = self._template.request(save, uri, key)
+        return Hold.make(folder, save, names, ticket)
+
+    def _send(self, hold: Hold, save_bytes: int) -> None:
+        holding, rank = hold.folder.parent, hold.ticket.rank
+        courier = courier_for(holding, self._client, rank)
+        courier.exit_seconds = self._seconds
+        self._holdings[holding] = rank
+        if (delivery := courier.add(self._client, hold)) not in self._deliveries:
+            self._deliveries.append(delivery)
+        make_room(holding, rank, save_bytes, self._max_held)
+
+    def finish(self) -> None:
+        deadline = time.monotonic() + self._seconds
+        for holding, rank in self._holdings.items():
+            with logged("the wait for the last jobs is cut short"):
+                left = round(max(0.0, deadline - time.monotonic()), 1)
+                courier_for(holding, self._client, rank).drain(left, results=self._wait)
+
+
+def _keepers(listings: Listings) -> dict[str, int]:
+    """For each file that a conversion may read, the first rank that sees its newest version."""
+    keepers: dict[str, int] = {}
+    for rank, files in listings.items():
+        for name, stamp in files.items():
+            if not is_training_state(name) and (name not in keepers or stamp > listings[keepers[name]][name]):
+                keepers[name] = rank
+    return dict(sorted(keepers.items()))
+
+
+def _within(save: Save) -> str:
+    """The start of the names that make a save what it is. A log beside it may grow meanwhile."""
+    return save.path.name if save.described_beside else ""
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 1
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ConversionError("invalid_recipe", message)

@@ -1,0 +1,35 @@
+"""This process among those of a training run. torch is the run's own, and is never imported here."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _distributed() -> Any:
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    local_rank: int = 0
+    together: bool = True  # whether every rank is sure to make the same calls
+
+    @classmethod
+    def from_launcher(cls, together: bool) -> "Ranks":
+        distributed = _distributed()
+        rank = distributed.get_rank() if distributed else int(os.environ.get("RANK", "0"))
+        return cls(rank, int(os.environ.get("LOCAL_RANK", "0")), together)
+
+    def gather(self, value: T) -> dict[int, T]:
+        """Each rank's value, once every rank has got this far."""
+        distributed = _distributed()
+        if not (distributed and self.together):
+            return {self.rank: value}
+        values = [value] * distributed.get_world_size()
+        distributed.all_gather_object(values, value)
+        return dict(enumerate(values))

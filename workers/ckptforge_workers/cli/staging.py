@@ -1,0 +1,118 @@
+"""`submit --stage`: a recipe's local inputs, copied to a bucket."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from ckptforge import locations
+from ckptforge.client.staging import Stage, checked_stage, files_under, is_training_state
+from ckptforge.errors import ConversionError
+from ckptforge.progress import Progress
+from ckptforge.recipe import Recipe
+from ckptforge.recipe.fields import Model
+from ckptforge.recipe.source import Source
+from ckptforge.storage import Folder, Storage
+from ckptforge.storage.store import Entry
+from ckptforge_workers.cli.terminal import note, progress_bar
+from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG
+from ckptforge_workers.readers.detection import read_source
+
+
+class StagedInputs:
+    """Each input is opened here first, so that one which the service would refuse is not uploaded."""
+
+    def __init__(self, recipe: Recipe, stage: str, idempotency_key: str | None) -> None:
+        # A repeat has to name the same place, or it would be another request.
+        self._may_be_in_use = idempotency_key is not None
+        name = hashlib.sha256(idempotency_key.encode(errors="replace")).hexdigest() if idempotency_key else uuid4().hex
+        self.uri = locations.join(checked_stage(stage), name[:24])
+        self.exists = False
+        self._stage = Stage(self.uri, Storage())
+        self._files: dict[str, Entry] = {}
+        self._inputs = 0
+        try:
+            self.recipe: Recipe = self._rewritten(recipe.absolute())
+        except OSError as error:
+            raise ConversionError("access_denied", f"Could not read {error.filename}: {error.strerror}.") from error
+
+    def _rewritten(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._rewritten, value))
+        if not isinstance(value, Model):
+            return value
+        update = {name: self._rewritten(item) for name, item in value}
+        if isinstance(value, Source) and locations.scheme(value.uri) == "file":
+            update["uri"] = self._place(Path(value.uri), _files_of(value))
+        if (config := update.get("adapter_config")) and locations.scheme(config) == "file":
+            update["adapter_config"] = self._place(Path(config), {Path(config)})
+        return value.model_copy(update=update)
+
+    def _place(self, location: Path, files: set[Path]) -> str:
+        """Where `location` will be. Its folder keeps its name, which may be a tag or hold a step's number."""
+        self._inputs += 1
+        top = Path(os.path.commonpath([location, *(file.parent for file in files)])).parent
+        for path in sorted(files):
+            if (file := Storage().file(str(path))) is None:
+                raise ConversionError("source_not_found", f"No file is at {path}. Check the spelling.")
+            self._files[f"{self._inputs}/{path.relative_to(top).as_posix()}"] = file.entry
+        return f"{self.uri}/{self._inputs}/{location.relative_to(top).as_posix()}"
+
+    @contextmanager
+    def uploaded(self) -> Iterator[None]:
+        """Submit inside this. What is sure to have no job is removed again."""
+        is_whole = False
+        try:
+            self._upload()
+            is_whole = True
+            yield
+        except BaseException as error:
+            is_refusal = isinstance(error, ConversionError) and not error.retryable
+            if (is_refusal or not is_whole) and not self._may_be_in_use:
+                self.remove()
+            raise
+
+    def _upload(self) -> None:
+        done, total = 0, sum(entry.size for entry in self._files.values())
+        with progress_bar() as show:
+
+            def count(size: int) -> None:
+                nonlocal done
+                done += size
+                show(Progress("writing", done, total))
+
+            for name, entry in self._files.items():
+                self._stage.upload(entry, name, count)
+                self.exists = True
+
+    def remove(self) -> None:
+        try:
+            if self.exists:
+                self._stage.remove()
+            self.exists = False
+        except ConversionError as error:
+            note(f"warning: {error.message}")
+
+
+def _files_of(source: Source) -> set[Path]:
+    """Those that reading it opens; of a folder also the rest, but for other saves and a Trainer's own state."""
+    storage = Storage()
+    origin = read_source(source, storage).origin
+    origin.beside(ADAPTER_CONFIG)
+    files = {Path(uri) for uri in storage.opened}
+    if isinstance(storage.locate(source.uri), Folder):
+        folder = Path(source.uri)
+        chosen = [Path(each.uri) for each in origin.folders if Path(each.uri).is_relative_to(folder)]
+        folder = chosen[0] if chosen else folder
+        everything = {path: path.relative_to(folder) for path in files_under(folder)}
+        tags = {name.parts[0] for name in everything.values() if name.match("*/*model_states.pt")}
+        unused = tags - {origin.source.tag} if origin.source.tag else set()
+        files |= {
+            path
+            for path, name in everything.items()
+            if name.parts[0] not in unused and not is_training_state(str(name))
+        }
+    return files

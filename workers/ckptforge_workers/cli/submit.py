@@ -1,0 +1,68 @@
+"""`ckptforge submit`."""
+
+from contextlib import nullcontext
+from typing import Annotated, Any
+
+from typer import Option
+
+from ckptforge_workers.cli import recipes, remote
+from ckptforge_workers.cli.terminal import JsonFlag, note, reporting_errors
+
+
+@recipes.takes_recipe
+def submit(
+    arguments: dict[str, Any],
+    dry_run: recipes.DryRun = False,
+    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="The kind of worker.")] = "auto",
+    wait: remote.Wait = False,
+    wait_seconds: remote.WaitSeconds = None,
+    stage: Annotated[str | None, Option(metavar="s3://...", help="First upload the local inputs here.")] = None,
+    metadata: remote.Labels = None,
+    timeout_seconds: Annotated[float | None, Option(metavar="N", help="How long an attempt may run.")] = None,
+    webhook_url: Annotated[str | None, Option(metavar="URL", help="Is sent a signed POST when the job ends.")] = None,
+    idempotency_key: Annotated[str | None, Option(metavar="KEY", help="A repeat with it gives the same job.")] = None,
+    url: remote.Url = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Have the service convert a checkpoint, and print the job's id.
+
+    The API key, if the service needs one, is read from CKPTFORGE_API_KEY.
+
+    \b
+    ckptforge submit runs/exp7/checkpoint-500 s3://models/exp7 --dtype bf16 --wait
+    ckptforge submit runs/exp7/checkpoint-500 --stage s3://scratch/staging --wait
+    ckptforge submit --recipe recipe.yaml --metadata run=exp7 --json
+    """
+    from ckptforge.client import Client
+
+    waits = wait or dry_run or wait_seconds is not None  # a plan is of no use unseen
+    with reporting_errors(as_json), Client(url) as client:
+        recipe, staged = recipes.build_recipe(arguments), None
+        request: dict[str, Any] = {
+            "dry_run": dry_run,
+            "device": device,
+            "timeout_seconds": timeout_seconds,
+            "metadata": remote.parse_labels(metadata),
+            "webhook_url": webhook_url,
+        }
+        if stage:
+            from ckptforge_workers.cli.staging import StagedInputs
+
+            staged = StagedInputs(recipe, stage, idempotency_key)
+            next(client.jobs(limit=1), None)  # a wrong URL or key should show before a long upload
+            recipe = staged.recipe
+        with staged.uploaded() if staged else nullcontext():
+            job = client.submit(recipe, **request, idempotency_key=idempotency_key)
+        try:
+            if waits:
+                note(f"Submitted {job.id}.")
+                job = remote.follow(job, wait_seconds)
+                if staged:
+                    staged.remove()
+        finally:
+            if staged and staged.exists:
+                note(f"The staged copy stays in {staged.uri}. Remove it once the job no longer needs it.")
+    if waits:
+        remote.show_job(job, as_json)
+    else:
+        remote.show_new_job(job, as_json)
