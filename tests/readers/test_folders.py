@@ -183,6 +183,16 @@ def test_a_hub_cache_of_links(tmp_path):
         assert json.loads((tmp_path / f"out{number}/config.json").read_text())["model_type"] == "toy"
 
 
+@pytest.mark.parametrize(
+    ("link", "source"), [("model.safetensors", ""), ("tokenizer.json", ""), ("model.safetensors", "model.safetensors")]
+)
+def test_a_hub_cache_copied_without_its_blobs(tmp_path, link, source):
+    (save_model(tmp_path, weights()) / link).unlink(missing_ok=True)
+    (tmp_path / link).symlink_to("../../blobs/gone")
+    with refused("incomplete_checkpoint", link, "lead nowhere"):
+        load(tmp_path / source)
+
+
 def test_folder_markers_and_a_listing_of_several_pages(tmp_path, bucket):
     for name in ("run/", "run/logs/", "run/logs_$folder$", *(f"run/event-{n:04}" for n in range(1005))):
         bucket.put(name, b"")

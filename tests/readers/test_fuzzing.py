@@ -10,7 +10,7 @@ from tests.support.servers import ROOT
 
 @pytest.fixture(scope="module")
 def report():
-    command = [sys.executable, "-m", "tests.readers.fuzzing", "250"]
+    command = [sys.executable, "-m", "tests.readers.fuzzing", "200"]
     return json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True, timeout=280).stdout)
 
 

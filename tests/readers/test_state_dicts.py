@@ -22,7 +22,7 @@ def test_training_state_is_not_mistaken_for_a_second_model(tmp_path):
     planned = plan({"source": path})
     assert planned.recipe["source"]["key"] == "net"
     assert any("loss" in warning for warning in planned.warnings)
-    with pytest.warns(UserWarning, match="loss"):
+    with pytest.warns(UserWarning, match="loss, rng"):
         assert_identical(load(path), weights())
 
 

@@ -52,7 +52,9 @@ class FolderStore(WritableStore):
         with _coded("list", uri), suppress(FileNotFoundError, NotADirectoryError):
             listing = Listing({}, [])
             for child in sorted(Path(uri).iterdir()):
-                with suppress(OSError):  # a broken link, or a file that has just gone
+                with suppress(OSError):  # a file that has just gone
+                    if child.is_symlink() and not child.exists():
+                        listing.broken_links.append(child.name)
                     status = child.stat()
                     if stat.S_ISDIR(status.st_mode):
                         listing.folders.append(child.name)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptforge.errors import ConversionError
 
@@ -22,6 +22,7 @@ class Listing:
 
     files: dict[str, Entry]
     folders: list[str]
+    broken_links: list[str] = field(default_factory=list)
 
 
 class Store(ABC):

@@ -10,7 +10,7 @@ from ckptforge.text import did_you_mean, listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.readers.dcp import ACCELERATE_FOLDER, read_dcp
 from ckptforge_workers.readers.deepspeed import read_deepspeed
-from ckptforge_workers.readers.parts import refuse_unfinished
+from ckptforge_workers.readers.parts import refuse_broken_links, refuse_unfinished
 from ckptforge_workers.readers.runs import choose_save, saves_in
 from ckptforge_workers.readers.side_files import find_lineage, find_side_files
 from ckptforge_workers.readers.weight_files import read_file, read_folder
@@ -45,6 +45,7 @@ def _locate(location: str, storage: Storage) -> File | Folder:
         uri = locations.normalize(location)
         if error.code != "source_not_found" or not (above := storage.folder_above(uri)):
             raise
+        refuse_broken_links(above, lambda name: name == locations.name(uri))
         hint = did_you_mean(locations.name(uri), above.folder_names + above.file_names)
         raise ConversionError(error.code, error.message + hint) from None
 

@@ -1,12 +1,14 @@
 """Files that look like a whole model and are a part of one."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from ckptforge.errors import ConversionError
 from ckptforge.manifest import manifest_name
 from ckptforge.recipe.source import Source
 from ckptforge.storage import File, Folder
+from ckptforge.text import listing
 
 SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 _GIVE_FOLDER = "Give the folder that holds all of them as the source"
@@ -55,6 +57,12 @@ def refuse_unfinished(folder: Folder, single_file: str | None = None) -> None:
     if f"{manifest}.in-progress" in folder.listing.files and manifest not in folder.listing.files:
         message = f"{folder.uri} holds an unfinished ckptforge output: {manifest} is not there yet."
         raise ConversionError("incomplete_checkpoint", f"{message} Wait for that conversion, or run it again.")
+
+
+def refuse_broken_links(folder: Folder, wanted: Callable[[str], object]) -> None:
+    if broken := [name for name in folder.listing.broken_links if wanted(name)]:
+        message = f"{folder.uri} has links that lead nowhere: {listing(broken)}."
+        raise ConversionError("incomplete_checkpoint", f"{message} Copy the files behind them, as `cp -rL` does.")
 
 
 def _above(settings: Any, name: str, most: int) -> bool:

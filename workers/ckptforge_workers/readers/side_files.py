@@ -4,6 +4,7 @@ import re
 
 from ckptforge.manifest import LineageEntry, Manifest, manifest_name
 from ckptforge.storage import File, Folder
+from ckptforge_workers.readers.parts import refuse_broken_links
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 
 _ALLOWED = re.compile(
@@ -22,6 +23,7 @@ _IN_SUBFOLDER = re.compile(r"config\.json|model\.safetensors|pytorch_model\.bin|
 
 
 def find_side_files(folder: Folder) -> dict[str, File]:
+    refuse_broken_links(folder, _ALLOWED.fullmatch)
     found = {name: folder.file(name) for name in folder.file_names if _ALLOWED.fullmatch(name)}
     for name in folder.folder_names:
         wanted = name == "additional_chat_templates" or ("modules.json" in found and _SENTENCE_MODULE.fullmatch(name))

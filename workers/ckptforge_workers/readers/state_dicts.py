@@ -37,8 +37,8 @@ def find_state_dict(root: Any, key: str | None, where: str) -> StateDict:
     if not candidates:
         raise ConversionError("unsupported_format", f"{where} holds no state dict. Save model.state_dict().")
     likely = [path for path, value in candidates.items() if _is_model(value)] or list(candidates)
-    if key is None:
-        key = _default_key(root, candidates, likely, where)
+    guessed = key is None and _DEFAULT_KEY not in candidates
+    key = key or _default_key(root, candidates, likely, where)
     if key not in candidates:
         message = f"{where} has no state dict under the key {key!r}. It has: {_keys(likely)}."
         raise ConversionError("tensor_not_found", message)
@@ -47,8 +47,9 @@ def find_state_dict(root: Any, key: str | None, where: str) -> StateDict:
         raise ConversionError("unsupported_format", f"{message} Save model.state_dict().")
     found = StateDict(key)
     search.collect(candidates[key], "", found, 0)
-    if key != TOP_LEVEL and TOP_LEVEL in candidates and key != _DEFAULT_KEY:
+    if guessed and key != TOP_LEVEL:  # what was taken for bookkeeping might be a learned scalar
         found.skipped += [_text(name) for name, value in _items(root) if _is_tensor(value)]
+        found.skipped += [path for path in candidates if path != TOP_LEVEL and not f"{path}.".startswith(f"{key}.")]
     return found
 
 

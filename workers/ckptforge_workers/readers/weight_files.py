@@ -21,9 +21,8 @@ _STANDARD_NAMES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
 )
+_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\.\w+")
 _FACTS = {"global_step": "step", "global_steps": "step", "step": "step", "epoch": "epoch"}
@@ -42,6 +41,7 @@ def read_file(file: File, source: Source, folder: Folder | None = None) -> Check
 
 def read_folder(folder: Folder, source: Source) -> Checkpoint | None:
     """None when the folder holds no weight files."""
+    parts.refuse_broken_links(folder, _holds_weights)
     names = _weight_names(folder)
     if len(names) > 1 or (names and parts.SHARD_NAME.fullmatch(names[0])):
         if family := shards.numbered_family(names):
@@ -55,15 +55,20 @@ def read_folder(folder: Folder, source: Source) -> Checkpoint | None:
 
 
 def _weight_names(folder: Folder) -> list[str]:
-    present = [name for name in folder.file_names if _WEIGHTS.fullmatch(name) and not _TRAINING_STATE.fullmatch(name)]
+    present = list(filter(_holds_weights, folder.file_names))
     for name in _STANDARD_NAMES:
-        if name.startswith("adapter") and (numbered := [n for n in present if parts.SHARD_NAME.fullmatch(n)]):
-            return numbered
         if name in present:
             index = folder.file(name + shards.INDEX_SUFFIX)
             is_one_of_the_shards = index and name in shards.read_index(index).values()
             return [name + shards.INDEX_SUFFIX if is_one_of_the_shards else name]
-    return [name for name in present if name.endswith(shards.INDEX_SUFFIX)] or present
+    indexes = [name for name in present if name.endswith(shards.INDEX_SUFFIX)]
+    numbered = [name for name in present if parts.SHARD_NAME.fullmatch(name)]
+    adapters = [name for name in _ADAPTER_NAMES if name in present]
+    return indexes or numbered or adapters[:1] or present
+
+
+def _holds_weights(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(name)) and not _TRAINING_STATE.fullmatch(name)
 
 
 def _read_tensors(source: Source, file: File) -> Checkpoint:
