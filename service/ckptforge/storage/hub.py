@@ -100,7 +100,8 @@ class HubStore(Store):
 
 
 def _fill(pending: deque[memoryview], chunks: Iterable[bytes]) -> None:
-    for chunk in map(memoryview, chunks):
+    for data in chunks:
+        chunk = memoryview(data)
         while chunk and pending:
             buffer = pending.popleft()
             count = min(len(buffer), len(chunk))
