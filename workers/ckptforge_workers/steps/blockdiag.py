@@ -52,7 +52,7 @@ def densify_blockdiag(checkpoint: Checkpoint, step: DensifyBlockdiag, context: S
 def _layer_of(name: str, tensors: Mapping[str, LazyTensor]) -> tuple[tuple[str, ...], str]:
     """The stored names that make one dense weight, and that weight's name."""
     factor = _FACTOR.fullmatch(name)
-    stored = (f"{factor[1]}blkdiag1", f"{factor[1]}blkdiag2") if factor else (name,)
+    stored: tuple[str, ...] = (f"{factor[1]}blkdiag1", f"{factor[1]}blkdiag2") if factor else (name,)
     for part in stored:
         if part not in tensors:
             raise ConversionError("incomplete_checkpoint", f"{part}, the other Monarch factor of {name}, is missing.")
@@ -101,14 +101,19 @@ def _in_their_blocks(rows: torch.Tensor, homes: torch.Tensor, count: int) -> tor
 
 
 def _monarch(first: LazyTensor, second: LazyTensor, shape: tuple[int, int]) -> LazyTensor:
-    """Every row draws on both factors, so the result comes in bands that are about as large as they are."""
+    """Each band of rows needs all of the first factor. Bands of about its size keep rereading it cheap."""
     (rows, columns), (count, height, _) = shape, second.shape
-    band = -(-max(TILE_ELEMENTS, first.numel + second.numel) // (count * columns))
+    band = -(-max(TILE_ELEMENTS, first.numel) // (count * columns))
     dtype = common_dtype([factor.dtype for factor in (first, second) if factor.pinned] or [first.dtype, second.dtype])
-    cuts = [narrow(second, 1, start, min(band, height - start)) for start in range(0, height, band)]
+    cuts = [_rows_of_blocks(second, start, min(band, height - start)) for start in range(0, height, band)]
     multiply = partial(_monarch_rows, columns=columns)
     bands = [map_whole(multiply, [first, cut], shape=(cut.shape[1] * count, columns), dtype=dtype) for cut in cuts]
     return narrow(concat(bands), 0, 0, rows)
+
+
+def _rows_of_blocks(blocks: LazyTensor, start: int, length: int) -> LazyTensor:
+    """As `narrow` on axis 1, which would read every block whole."""
+    return concat([narrow(narrow(blocks, 0, block, 1), 1, start, length) for block in range(blocks.shape[0])])
 
 
 def _monarch_rows(first: torch.Tensor, second: torch.Tensor, columns: int) -> torch.Tensor:
