@@ -125,3 +125,20 @@ def test_forward_is_refused_without_transformers(source, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with refused("unsupported_feature", "ckptforge[forward]"):
         plan({"source": source, "verify": "forward"})
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "words"),
+    [
+        ("kill -9 $$", "out_of_memory", "whole model"),
+        ('echo "offline=$HF_HUB_OFFLINE"; exit 7', "verification_failed", "status 7: offline=1"),
+        ("exit 0", "verification_failed", "crashed"),
+    ],
+)
+def test_a_forward_process_that_gives_no_verdict_fails_the_job(script, code, words, source, tmp_path, monkeypatch):
+    (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "python").chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    with refused(code, words):
+        convert({"source": source, "output": tmp_path / "out", "verify": "forward"})
+    assert not (tmp_path / "out").exists()
