@@ -26,9 +26,9 @@ def require_whole(checkpoint: Checkpoint, *, adapter_will_do: bool) -> None:
 
 def with_base(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     uri, config = base.origin.source.uri, base.config or checkpoint.config
-    own, unmatched = respell(checkpoint.tensors, base.tensors, config)
-    matched = {name: tensor for name, tensor in own.items() if name in base.tensors}
-    own = _spelled_like_the_matched(own, unmatched, checkpoint.tensors, matched)
+    respelled, unmatched = respell(checkpoint.tensors, base.tensors, config)
+    matched = {name: tensor for name, tensor in respelled.items() if name in base.tensors}
+    own = _spelled_like_the_matched(respelled, unmatched, checkpoint.tensors, matched)
     lineage = (*base.lineage, *(entry for entry in checkpoint.lineage if entry not in base.lineage))
     joined = Checkpoint({**base.tensors, **own}, checkpoint.origin, {**base.files, **checkpoint.files}, lineage)
 
@@ -86,7 +86,8 @@ def _ties_in_config(model: Checkpoint) -> Iterator[list[str]]:
 
 def _follow_ties(ties: list[list[str]], own: Tensors, model: Checkpoint) -> tuple[dict[str, LazyTensor], list[str]]:
     """Checkpoints often hold a tied tensor under one name. The base's value under the others would be stale."""
-    followers, warnings = {}, []
+    followers: dict[str, LazyTensor] = {}
+    warnings = []
     for names in ties:
         given, others = [name for name in names if name in own], [name for name in names if name not in own]
         if not given or not others:

@@ -67,7 +67,7 @@ def _placeholder_twins(states: ModelStates, stored: Tensors) -> dict[str, str]:
     for name, entry in states.root["module"].named().items():
         if isinstance(entry.value, TensorRef) and entry.value.shape == (0,):
             sharers.setdefault(entry.value.storage.key, []).append(name)
-    twins = {}
+    twins: dict[str, str] = {}
     for names in sharers.values():
         owners = [name for name in names if name in stored]
         if len(owners) == 1 and len({name.rpartition(".")[2] for name in names}) == 1:

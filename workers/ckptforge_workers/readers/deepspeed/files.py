@@ -44,10 +44,10 @@ class TagFiles:
             message = f"{name} in {self.uri} is from a layout that is not understood."
             raise ConversionError("unsupported_feature", f"{message} If it is a stray copy, move it away.")
 
-    def open(self, name: str, advice: str = "Copy it there.") -> File:
+    def open(self, name: str) -> File:
         file = self.folder.file(name)
         if file is None:
-            raise self.missing([name], advice)
+            raise self.missing([name], "Copy it there.")
         return file
 
     def missing(self, names: Iterable[str], advice: str) -> ConversionError:
@@ -55,6 +55,8 @@ class TagFiles:
 
     def model_states(self, part: int) -> File:
         """Data-parallel rank 0's, of one model-parallel rank."""
+        if not self.numbered["model"] and not self.stage3:
+            raise self.missing(["mp_rank_00_model_states.pt"], "Copy it there; at stage 3, each rank has its own.")
         return self.open(f"{'zero_pp_rank_0_' if self.stage3 else ''}mp_rank_{part:02}_model_states.pt")
 
     def by_rank(self, kind: str, part: int) -> dict[int, File]:

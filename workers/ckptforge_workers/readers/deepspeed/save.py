@@ -88,6 +88,9 @@ class Save:
             stored |= read_frozen(self._files, states, part, wanted=not self._trainable_only)
         elif not (self._sharded and self._files.universal):
             require_module_shapes(module, stored, self._files.uri)
+        if unnamed := [name for name in stored if name not in module]:
+            finding = f"The optimizer trained {listing(unnamed)}, which the module's state dict omits or renames."
+            self._warnings.append(f"{finding} They are kept under the optimizer's names.")
         return assemble([states], module, stored, self._first.aliases, self._trainable_only)
 
     def _read_pipeline(self) -> Assembled:

@@ -20,7 +20,7 @@ def require_record(files: TagFiles, states: ModelStates) -> None:
     record = states.root["universal_checkpoint_info"]
     if files.universal:
         return
-    if not record["tp_replicated_parameter_patterns"] or any(record[key] for key in _MEGATRON) or states.root["args"]:
+    if not record["tp_replicated_parameter_patterns"] or any(record[key] for key in _MEGATRON):
         feature = "Megatron tensor parallelism, or another kind that does not record how its tensors were cut"
         raise unsupported(files, feature, "Use the training framework's own converter.")
     if record["parameter_with_sub_params"].value:
