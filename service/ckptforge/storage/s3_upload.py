@@ -5,9 +5,10 @@ import hashlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import BotoCoreError, ClientError
 
 from ckptforge.storage.s3_client import coded, error_name, split, status
 from ckptforge.storage.store import Upload
@@ -61,6 +62,7 @@ class S3Upload(Upload):
         self._checked = 0
         reply = client.create_multipart_upload(Bucket=self._bucket, Key=self._key, Metadata={_ATTEMPT_KEY: attempt})
         self.id = reply["UploadId"]
+        self._may_have_twins = reply["ResponseMetadata"]["RetryAttempts"] > 0
 
     def write(self, data: memoryview) -> None:
         while data:
@@ -113,6 +115,15 @@ class S3Upload(Upload):
                 # When a reply is lost, the retry finds no upload although the first try worked.
                 if error_name(error) != "NoSuchUpload" or not self._is_stored():
                     raise
+        if self._may_have_twins:
+            self._abort_twins()
+
+    def _abort_twins(self) -> None:
+        """A try whose reply was lost opened an upload too. Only now is it sure that no newer attempt owns one."""
+        with suppress(BotoCoreError, ClientError):  # the file is stored, and a lifecycle rule gets what this misses
+            for upload in self._client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._key).get("Uploads", []):
+                if upload["Key"] == self._key:
+                    self._client.abort_multipart_upload(Bucket=self._bucket, Key=self._key, UploadId=upload["UploadId"])
 
     def _is_stored(self) -> bool:
         try:
