@@ -71,4 +71,7 @@ class Attempt:
         except ConversionError as error:
             log.warning("Could not clean up: %s", error, extra={"job_id": self._lease.job_id})
             return replace(ending, unclean=error.retryable)
+        except Exception:  # or the reaper would meet the same fault, and the job would never end
+            log.exception("Could not clean up.", extra={"job_id": self._lease.job_id})
+            return ending
         return Ending(manifest.model_dump(mode="json")) if manifest else ending

@@ -9,6 +9,7 @@ from ckptforge.attempts import Attempt, recover_output
 from ckptforge.broker import Broker
 from ckptforge.errors import ConversionError
 from ckptforge.ledger import Ledger
+from ckptforge.ledger.database import LedgerUnavailable
 from ckptforge.ledger.leases import Ending, Lease
 from ckptforge.settings import Settings
 
@@ -39,6 +40,7 @@ class Housekeeping:
     def __init__(self, settings: Settings, ledger: Ledger, broker: Broker, stopping: threading.Event) -> None:
         self._settings, self._ledger, self._broker, self._stopping = settings, ledger, broker, stopping
         self._unanswered_rings, self._last_ring = 0, 0.0
+        self._reap_from = 0.0
 
     def start(self) -> None:
         repeat(self._ring_again, 0.5, self._stopping)
@@ -57,8 +59,16 @@ class Housekeeping:
                 self._broker.ring(device)
 
     def reap(self) -> None:
-        while lease := self._ledger.leases.take_over_expired():
-            threading.Thread(target=self._conclude_lost, args=[lease], name="reap", daemon=True).start()
+        """Nobody could renew a lease while the ledger was down, so after that the holders get their turn first."""
+        try:
+            if time.monotonic() < self._reap_from:
+                self._ledger.roster.show()  # only to learn whether it is still down
+                return
+            while lease := self._ledger.leases.take_over_expired():
+                threading.Thread(target=self._conclude_lost, args=[lease], name="reap", daemon=True).start()
+        except LedgerUnavailable:
+            self._reap_from = time.monotonic() + self._settings.lease_seconds
+            raise
 
     def _conclude_lost(self, lease: Lease) -> None:
         message = f"The job's worker was not heard from for {self._settings.lease_seconds:g} s. See that worker's log."
