@@ -64,6 +64,8 @@ class Broker:
             self._create_embedded()
         else:
             self.app.conf.worker_disable_prefetch = True
+            # It applies only to late acknowledgement, so it cancels nothing. Unset, it warns at every outage.
+            self.app.conf.worker_cancel_long_running_tasks_on_connection_loss = True
             timeouts = {"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True}
             self.app.conf.broker_transport_options = timeouts
         self._lock = threading.Lock()

@@ -3,6 +3,7 @@
 import gc
 import logging
 import platform
+import tempfile
 import time
 from multiprocessing.connection import Connection
 
@@ -14,6 +15,7 @@ from ckptforge.ledger.leases import Ending
 from ckptforge.logs import configure_logging, without_secrets
 from ckptforge.progress import Progress
 from ckptforge.publication.marker import Authority
+from ckptforge.publication.target import Target
 from ckptforge.recipe import Recipe
 from ckptforge.storage import s3  # noqa: F401 - loaded here for every job
 from ckptforge.storage.s3_client import service_definitions
@@ -34,7 +36,8 @@ def probe_device(pipe: Connection, name: str) -> None:
         pipe.send(error)
 
 
-def run_job(pipe: Connection, assignment: Assignment) -> None:
+def run_job(pipe: Connection, assignment: Assignment, scratch: str) -> None:
+    tempfile.tempdir = scratch
     configure_logging(assignment.settings.log_format)
     try:
         with coded_faults(), exact_arithmetic():
@@ -54,7 +57,18 @@ def _convert(line: "_Line", assignment: Assignment) -> Ending:
     authority = Authority(lease.job_id, lease.claim, line.require_lease)
     conditions = Conditions(settings.memory_budget, assignment.device, settings.storage(), line.report, authority)
     conversion = Conversion(Recipe.parse(lease.recipe), conditions)
-    return Ending((conversion.plan() if lease.dry_run else conversion.run()).model_dump(mode="json"))
+    if lease.dry_run:
+        return Ending(conversion.plan().model_dump(mode="json"))
+    result = conversion.run().model_dump(mode="json")
+    return Ending(result, unclean=_may_hold_marker(Target(lease.recipe["output"]["uri"], conditions.storage)))
+
+
+def _may_hold_marker(target: Target) -> bool:
+    """Failing to remove the marker does not fail a job that has published."""
+    try:
+        return target.store.stat(target.locate(target.marker_name)) is not None
+    except ConversionError:
+        return True
 
 
 class _Line:

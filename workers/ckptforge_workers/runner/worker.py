@@ -5,10 +5,12 @@ import os
 import secrets
 import socket
 import threading
+import warnings
 from contextlib import suppress
 from typing import Any
 
 from celery import bootsteps, signals
+from celery.exceptions import SecurityWarning
 
 from ckptforge.attempts import Attempt
 from ckptforge.broker import POLL_SECONDS, TASK, Broker, queue_name
@@ -44,6 +46,7 @@ class Worker:
         signals.setup_logging.connect(lambda **_: None, weak=False)  # tells Celery to leave logging alone
         signals.worker_ready.connect(lambda **_: self._begin(), weak=False)
         signals.worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
+        warnings.simplefilter("ignore", SecurityWarning)  # about running as root, with advice on an option we lack
         consumer = app.Worker(
             hostname=self._identity.id,
             queues=[queue_name(device) for device in self._identity.takes],
