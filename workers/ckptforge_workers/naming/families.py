@@ -64,7 +64,7 @@ _TABLE = {
     "mixtral minimax minimax_m2": Family(_SPARSE_BLOCK, _NUMBERED),
     "phimoe": Family((*_SPARSE_BLOCK, (r"router\.weight$", "gate.weight")), _NUMBERED),
     "lfm2_moe": Family(experts=_NUMBERED),
-    "qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text qwen3_omni_moe deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe "
+    "qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe "
     "glm4_moe_lite glm_moe_dsa glm4v_moe olmoe flex_olmo dots1 afmoe hunyuan_v1_moe longcat_flash solar_open "
     "cohere2_moe jamba": Family(experts=_NAMED),
     "ernie4_5_moe": Family(((r"mlp\.gate\.moe_statics\.", "mlp.moe_statics."),), _NAMED),

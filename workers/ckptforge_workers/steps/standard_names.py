@@ -9,6 +9,7 @@ from ckptforge_workers.checkpoint import CONFIG, Checkpoint
 from ckptforge_workers.naming import Spelling, is_adapter_tensor, unwrap
 from ckptforge_workers.naming.experts import expert_names, split_experts
 from ckptforge_workers.naming.families import model_types
+from ckptforge_workers.naming.other_families import NOT_IN_THE_TABLE
 from ckptforge_workers.steps.context import StepContext, implements
 from ckptforge_workers.tensors import LazyTensor
 
@@ -23,6 +24,11 @@ def standard_names(checkpoint: Checkpoint, step: StandardNames, context: StepCon
             f"An adapter's tensors have no standard names: {listing(factors, 3)}. Put merge_lora before this step."
         )
         raise ConversionError("unsupported_feature", message)
+    unknown = [kind for kind in model_types(checkpoint.config) if kind in NOT_IN_THE_TABLE]
+    if checkpoint.config.get("use_swiglu_ffn"):  # DINOv2's largest size
+        unknown.append("SwiGLU layers")
+    if unknown:
+        context.warn(f"transformers renames some tensors of {unknown[0]} in ways unknown here. They keep their names.")
     spelling = Spelling(checkpoint.config)
     return checkpoint.with_tensors(
         item for name, tensor in checkpoint.tensors.items() for item in _as_saved(name, tensor, spelling)

@@ -44,6 +44,8 @@ def parameters_of(module: str, config: AdapterConfig, base: Base, matches: Match
     found = []
     for name in filter(matches.__contains__, parameter_names(module, config)):
         stored = matches[name]
+        if any(stored[0] in other.stored for other in found):  # up_proj, where it is a half of gate_up_proj
+            continue
         shapes = [base.tensors[part].shape for part in stored]
         if len(stored) == 1:
             found.append(Parameter(name, stored, shapes[0]))

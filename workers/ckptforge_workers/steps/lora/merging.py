@@ -64,6 +64,8 @@ def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: St
     entry["base_model"] = opened.config.base_model_name_or_path
     checkpoint = history.recorded(checkpoint, LineageEntry.model_validate(entry), context.warn)
     base = Base(checkpoint if step.adapter else checkpoint.with_tensors(opened.adapter.model))
+    if not step.adapter and not opened.adapter.replacements:
+        _require_no_hidden_replacement(opened, base)
     placement = Placement(opened, values, base, context.warn)
     if untouched := list(placement.untouched_targets()):
         context.warn(
@@ -79,6 +81,13 @@ def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: St
     replaced = [name for name, edit in edits.items() if edit.replacement]
     result = following.with_task_head(result, base, opened.config, replaced, context.warn)
     return following.with_vocabulary(result, base)
+
+
+def _require_no_hidden_replacement(opened: Opened, base: Base) -> None:
+    """A saved adapter as the source: its module has taken the place of the base's, which the tie still needs."""
+    if opened.holder.origin.source.base and (saved := list(filter(opened.config.saves_whole, base.tied))):
+        message = f"The adapter replaces {listing(saved)}, which is tied in the base."
+        raise ConversionError("ambiguous_input", f"{message} Give the base as the source, and this as `adapter`.")
 
 
 def _effective(edits: Edits, scale: float) -> Edits:
