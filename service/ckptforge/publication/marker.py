@@ -83,6 +83,9 @@ def settle(target: Target, marker: Marker) -> None:
     if marker.committing and isinstance(store, FolderStore):
         _finish_renaming(target, marker, store)
     abort_uploads(target, marker)
+    current = Marker.find(target)
+    if current is None or current.attempt != marker.attempt:
+        return  # another process got there first, and the names may belong to a newer attempt by now
     listed = {target.locate(name) for name in marker.names}
     for uri, upload_id in store.open_uploads(target.folder):
         if uri in listed:  # opened, but not yet recorded
