@@ -14,12 +14,12 @@ from ckptforge.hooks.holding import FOLDER_NAME, Hold, holds_in
 from ckptforge.storage import Storage
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 15.0
-_couriers: dict[tuple[int, Path, str], "Courier"] = {}
+_couriers: dict[tuple[int, Path], "Courier"] = {}
 
 
 def courier_for(holding: Path, client: Client, rank: int) -> "Courier":
     """This process's one courier for a folder. It starts with what earlier runs left there."""
-    key = os.getpid(), holding, client.url
+    key = os.getpid(), holding
     if key not in _couriers:
         courier = _couriers[key] = Courier(holding)
         for hold in holds_in(holding):

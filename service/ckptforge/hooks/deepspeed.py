@@ -28,7 +28,7 @@ def convert_checkpoint(
     """
     with logged(f"the checkpoint in {save_dir} is not converted"):
         # save_checkpoint ends with a barrier, so only nodes with files of their own have anything to tell each other.
-        ranks = Ranks.from_launcher(together=bool(options.get("stage")))
+        ranks = Ranks.find(together=bool(options.get("stage")))
         if ranks.rank != 0 and not ranks.together:
             return
         hook, folder = Hook(client, 1, options), Path(save_dir).absolute()

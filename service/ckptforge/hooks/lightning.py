@@ -78,4 +78,4 @@ def _save_and_tell(trainer: Trainer, save: Any, filepath: str | os.PathLike[str]
 
 
 def _ranks(trainer: Trainer) -> Ranks:
-    return Ranks(trainer.global_rank, trainer.local_rank)
+    return Ranks.find(trainer.global_rank, trainer.local_rank)

@@ -15,15 +15,18 @@ def _distributed() -> Any:
 
 @dataclass(frozen=True)
 class Ranks:
-    rank: int = 0
-    local_rank: int = 0
-    together: bool = True  # whether every rank is sure to make the same calls
+    rank: int
+    local_rank: int
+    together: bool  # whether every rank is sure to make the same calls
 
     @classmethod
-    def from_launcher(cls, together: bool) -> "Ranks":
-        distributed = _distributed()
-        rank = distributed.get_rank() if distributed else int(os.environ.get("RANK", "0"))
-        return cls(rank, int(os.environ.get("LOCAL_RANK", "0")), together)
+    def find(cls, rank: int | None = None, local_rank: int = 0, *, together: bool = True) -> "Ranks":
+        """The process group outranks what a framework says: with DeepSpeed on CPUs, the Trainer calls every rank 0."""
+        if distributed := _distributed():
+            rank = distributed.get_rank()
+        elif rank is None:
+            rank = int(os.environ.get("RANK", "0"))
+        return cls(rank, 0 if rank == 0 else local_rank or int(os.environ.get("LOCAL_RANK", "0")), together)
 
     def gather(self, value: T) -> dict[int, T]:
         """Each rank's value, once every rank has got this far."""

@@ -63,4 +63,4 @@ def _run_folder(args: TrainingArguments) -> Path:
 
 
 def _ranks(args: TrainingArguments) -> Ranks:
-    return Ranks(args.process_index, args.local_process_index)
+    return Ranks.find(args.process_index, args.local_process_index)

@@ -1,0 +1,89 @@
+"""The callbacks' options, in real runs of one process."""
+
+import pickle
+
+import lightning
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+
+from ckptforge.hooks.lightning import ConvertCallback as LightningCallback
+from ckptforge.hooks.transformers import ConvertCallback
+from tests.hooks.kit import Recorder, Switch, held_steps, llama, loaded, make_trainer, recorded
+from tests.hooks.lit import Learner
+from tests.support.checks import assert_identical, read_model, refused
+
+
+def steps_of(callback):
+    return [(job.metadata["step"], job.status) for job in callback.jobs]
+
+
+def test_every_second_save_and_the_end(service, folder):
+    second = ConvertCallback(service.url, every=2, output=folder / "out/{step}", wait=True)
+    last = ConvertCallback(service.url, every="end", output=folder / "final", wait=True)
+    make_trainer(llama(), folder, [Recorder(folder), second, last], max_steps=5).train()
+    assert (steps_of(second), steps_of(last)) == ([(2, "succeeded"), (4, "succeeded")], [(5, "succeeded")])
+    assert_identical(loaded(folder / "out/2"), recorded(folder, 2))
+    assert_identical(loaded(folder / "final"), recorded(folder, 5))
+
+
+def test_the_end_of_a_run_that_never_saves(service, folder):
+    model, callback = llama(), ConvertCallback(service.url, every="end", output=folder / "final", wait=True)
+    make_trainer(model, folder, [callback], save_strategy="no").train()
+    assert_identical(loaded(folder / "final"), model.state_dict())
+
+
+def test_a_resumed_run_saves_a_step_again(service, folder):
+    """The first run's step 2 is still held when the second rewrites checkpoint-2 in place."""
+    switch, options = Switch(service, up=False), {"output": folder / "out/{step}"}
+    first = ConvertCallback(switch.client, wait_seconds=0, **options)
+    make_trainer(llama(), folder, [first], max_steps=2, save_total_limit=None).train()
+
+    class Reconnect(Recorder):
+        def on_save(self, *arguments, **options):
+            super().on_save(*arguments, **options)
+            switch.up = True
+
+    second = ConvertCallback(switch.client, wait=True, **options)
+    trainer = make_trainer(llama(), folder, [second, Reconnect(folder)], max_steps=2, save_total_limit=None)
+    trainer.train(resume_from_checkpoint=str(folder / "run/checkpoint-1"))
+    assert (steps_of(first), steps_of(second)) == ([(1, "succeeded"), (2, "succeeded")], [(2, "succeeded")])
+    assert_identical(loaded(folder / "out/2"), recorded(folder, 2))
+    assert held_steps(folder / "run") == []
+
+
+def fit(folder, callbacks, **options):
+    model = Learner(folder)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    lightning.Trainer(accelerator="cpu", max_steps=3, callbacks=callbacks, **quiet, **options).fit(model)
+    return model
+
+
+def test_lightning_saves_its_final_model_if_nothing_else_has(service, folder):
+    callback = pickle.loads(pickle.dumps(LightningCallback(service.url, every="end", output=folder / "out", wait=True)))
+    model = fit(folder, [ModelCheckpoint(folder / "run", every_n_train_steps=2), callback])
+    assert steps_of(callback) == [(3, "succeeded")]
+    assert_identical(read_model(folder / "out"), model.state_dict())
+
+
+def test_lightning_with_saves_in_the_background_converts_nothing(service, folder, caplog):
+    callback = LightningCallback(service.url)
+    fit(folder, [ModelCheckpoint(folder / "run", every_n_train_steps=1), callback], plugins=[AsyncCheckpointIO()])
+    assert "AsyncCheckpointIO" in caplog.text
+    assert held_steps(folder / "run") == callback.jobs == []
+
+
+@pytest.mark.parametrize(
+    ("options", "mention"),
+    [
+        ({"output": {"dtpye": "bf16"}}, "dtype"),
+        ({"ouput": "out"}, "Did you mean 'output'"),
+        ({"source": "run"}, "base"),
+        ({"every": 0}, "every"),
+        ({"stage": "staging"}, "s3://"),
+        ({"device": "tpu"}, "device"),
+    ],
+)
+def test_a_wrong_option_shows_before_training(service, options, mention):
+    with refused("invalid_recipe", mention):
+        ConvertCallback(service.url, **options)
