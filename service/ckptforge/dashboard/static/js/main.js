@@ -11,16 +11,21 @@ const main = document.querySelector("main");
 const offline = document.getElementById("offline");
 const forgetKey = document.getElementById("forget-key");
 let visit = new AbortController();
+let shown;
 
 function show(page, options) {
   visit.abort();
   visit = new AbortController();
   forgetKey.hidden = !apiKey.get();
-  const root = h("div.page");
-  main.replaceChildren(root);
-  main.focus();
+  connection.onOutage(null);
+  // Another filter or page of the list is drawn over the last, so that the focus stays on the link just used.
+  if (page !== jobsPage || shown !== jobsPage) {
+    main.replaceChildren(h("div.page"));
+    main.focus();
+  }
+  shown = page;
   scrollTo(0, 0);
-  page({ root, signal: visit.signal, ...options });
+  page({ root: main.firstChild, signal: visit.signal, ...options });
 }
 
 function route() {

@@ -32,7 +32,11 @@ function recipeForm(recipe) {
   return [
     card("Source", null, h("div.padded.fields", field(source))),
     stepsCard(steps),
-    card("Output", "Default: a new folder under the output root", h("div.padded.fields", { "data-pointer": output.pointer }, place, main, more)),
+    card(
+      "Output",
+      "Default: under the output root",
+      h("div.padded.fields", { "data-pointer": output.pointer }, place, main, more),
+    ),
   ];
 }
 
@@ -42,7 +46,11 @@ function recipeText(draft, onChange) {
     onChange();
   }
   const text = draft.text ?? WRITERS[draft.view]({ source: "", ...draft.request.recipe });
-  const area = h("textarea", { "aria-label": "Recipe", rows: 18, spellcheck: "false", autocapitalize: "off", oninput }, text);
+  const area = h(
+    "textarea",
+    { "aria-label": "Recipe", rows: 18, spellcheck: "false", autocapitalize: "off", oninput },
+    text,
+  );
   return card("Recipe", "Either YAML or JSON will do", h("div.padded", area));
 }
 

@@ -71,11 +71,11 @@ function labelled(slot, control) {
 
 function group(slot, ...content) {
   const legend = h("legend", { "data-required": slot.required }, slot.name);
-  return h("fieldset.field.wide", { "data-pointer": slot.pointer }, legend, content, hint(slot));
+  return h("fieldset.field.wide", { "data-pointer": slot.pointer }, legend, hint(slot), content);
 }
 
 function textInput({ schema, value, set, example, required }, label) {
-  const sample = example ?? variants(schema)[0].examples?.[0] ?? schema.anyOf?.[0].examples?.[0];
+  const sample = example ?? (schema.anyOf?.[0] ?? schema).examples?.[0];
   const isList = ofType(schema, "array") && !ofType(schema, "integer");
   const fallback = toText(schema, schema.default ?? undefined) || (isList ? "comma-separated" : "");
   const placeholder = sample === undefined ? fallback : `e.g. ${toText(schema, sample)}`;
@@ -101,7 +101,10 @@ function switchField(slot) {
 function checkboxes({ value = [], set }, choices) {
   const oninput = () => set(choices.filter((_, index) => boxes[index].checked));
   const boxes = choices.map((choice) => h("input", { type: "checkbox", checked: value.includes(choice), oninput }));
-  return h("div.checks", boxes.map((box, index) => h("label.check", box, choices[index])));
+  return h(
+    "div.checks",
+    boxes.map((box, index) => h("label.check", box, choices[index])),
+  );
 }
 
 function shorthandField(slot) {
@@ -109,14 +112,25 @@ function shorthandField(slot) {
   const main = slots.find(({ name }) => name === shorthandOf(slot.schema));
   const schema = { ...main.schema, description: slot.schema.description ?? main.schema.description };
   const shown = { ...main, name: slot.name, schema, required: slot.required, example: slot.example };
-  const options = folded("Options", slots.filter((other) => other !== main));
-  return h("div.wide.source", { "data-pointer": slot.pointer }, labelled(shown, textInput({ ...shown, required: false })), options);
+  const options = folded(
+    `How to read ${slot.name}`,
+    slots.filter((other) => other !== main),
+  );
+  return h(
+    "div.wide.source",
+    { "data-pointer": slot.pointer },
+    labelled(shown, textInput({ ...shown, required: false })),
+    options,
+  );
 }
 
 /** Rows that can be added and removed. `draw(item, index, replace)` makes one. */
 function rows(slot, items, blank, draw, store) {
   const holder = h("div.rows");
-  const add = button("Add", () => change(() => items.push(blank()), items.length), { class: "small", "aria-label": `Add to ${slot.name}` });
+  const add = button("Add", () => change(() => items.push(blank()), items.length), {
+    class: "small",
+    "aria-label": `Add to ${slot.name}`,
+  });
 
   function redraw() {
     const row = (item, index) => {
@@ -145,7 +159,14 @@ function rows(slot, items, blank, draw, store) {
 
 function listField(slot, schema) {
   const draw = (value, index, set) =>
-    field({ name: `${slot.name} ${index + 1}`, pointer: `${slot.pointer}/${index}`, schema, value, set, example: slot.example?.[0] });
+    field({
+      name: `${slot.name} ${index + 1}`,
+      pointer: `${slot.pointer}/${index}`,
+      schema,
+      value,
+      set,
+      example: slot.example?.[0],
+    });
   return rows(slot, [...(slot.value ?? [])], () => ({}), draw, slot.set);
 }
 
@@ -155,7 +176,12 @@ function mappingField(slot) {
   const draw = (pair, index, replace) =>
     ["key", "value"].map((part, place) => {
       const set = (value) => replace(Object.assign(pair, { [place]: value }));
-      const partSlot = { schema: place ? schema : { type: "string" }, value: pair[place], set, example: samples[place] };
+      const partSlot = {
+        schema: place ? schema : { type: "string" },
+        value: pair[place],
+        set,
+        example: samples[place],
+      };
       const input = textInput(partSlot, `${slot.name} ${part} ${index + 1}`);
       input.placeholder ||= part;
       return input;

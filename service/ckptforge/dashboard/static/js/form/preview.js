@@ -22,7 +22,11 @@ function view(job, recipe) {
   const { status, result, error } = job;
   if (status === "failed") return errorNotice(error);
   if (!result) {
-    const messages = { queued: waitingReason(job), running: "Reading the checkpoint…", canceled: "The preview was canceled." };
+    const messages = {
+      queued: waitingReason(job),
+      running: "Reading the checkpoint…",
+      canceled: "The preview was canceled.",
+    };
     return h("div.notice", { role: "status" }, prose(messages[status]));
   }
   return [

@@ -9,7 +9,11 @@ export function stepsCard(slot) {
   const schemas = stepSchemas(slot.schema.items);
   const steps = [...(slot.value ?? [])];
   const list = h("ol.steps");
-  const choice = h("select", { "aria-label": "Step to add" }, Object.keys(schemas).map((op) => h("option", op)));
+  const choice = h(
+    "select",
+    { "aria-label": "Step to add" },
+    Object.keys(schemas).map((op) => h("option", op)),
+  );
   const meaning = h("p.hint");
   const explain = () => (meaning.textContent = schemas[choice.value].description);
   choice.onchange = explain;
@@ -27,7 +31,8 @@ export function stepsCard(slot) {
     const slots = slotsOf({ schema, pointer, value: step, set: () => slot.set(steps) });
     const isMain = ({ required, example }) => required || example !== undefined;
     const swap = (first, focused) => splice(first, 2, [steps[first + 1], steps[first]], focused);
-    const tool = (sign, label, action, disabled) => button(sign, action, { class: "quiet small", "aria-label": label, title: label, disabled });
+    const tool = (sign, label, action, disabled) =>
+      button(sign, action, { class: "quiet small", "aria-label": label, title: label, disabled });
     return h(
       "li",
       { tabindex: -1, role: "group", "aria-label": `Step ${index + 1}`, "data-pointer": pointer },
@@ -39,7 +44,14 @@ export function stepsCard(slot) {
         tool("↓", "Move down", () => swap(index, index + 1), index === steps.length - 1),
         tool("×", "Remove", () => splice(index, 1, [], index)),
       ),
-      h("div.fields", slots.filter(isMain).map(field), folded("More settings", slots.filter((other) => !isMain(other)))),
+      h(
+        "div.fields",
+        slots.filter(isMain).map(field),
+        folded(
+          "More settings",
+          slots.filter((other) => !isMain(other)),
+        ),
+      ),
     );
   }
 

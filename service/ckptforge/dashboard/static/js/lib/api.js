@@ -40,7 +40,11 @@ async function send(path, { headers, ...options }) {
   if (reply.ok || reply.status === 304) return { status: reply.status, tag: reply.headers.get("ETag"), text };
   if (reply.status === 401) connection.onUnauthorized();
   const isOurs = reply.headers.get("Content-Type")?.startsWith("application/problem+json");
-  const fromProxy = { status: reply.status, code: "unreachable", detail: `The service is out of reach (${reply.status}).` };
+  const fromProxy = {
+    status: reply.status,
+    code: "unreachable",
+    detail: `The service is out of reach (${reply.status}).`,
+  };
   throw new Problem(isOurs ? JSON.parse(text) : fromProxy);
 }
 

@@ -17,9 +17,12 @@ export function duration(seconds) {
   const [whole, minutes] = [Math.round(seconds), Math.round(seconds / 60)];
   if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
   if (whole < 60) return `${whole} s`;
-  if (whole < 600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
-  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  if (whole < 600) return inSixties(whole, "min", "s");
+  return minutes < 60 ? `${minutes} min` : inSixties(minutes, "h", "min");
 }
+
+const inSixties = (count, large, small) =>
+  `${Math.floor(count / 60)} ${large}${count % 60 ? ` ${count % 60} ${small}` : ""}`;
 
 export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;
 
@@ -39,4 +42,10 @@ export const clock = (time) => new Date(time).toLocaleTimeString(undefined, { ti
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 /** The last two segments, which usually name the run and the checkpoint. */
-export const shortName = (uri) => uri.replace(/^\w+:\/\//, "").split("/").filter(Boolean).slice(-2).join("/") || uri;
+export const shortName = (uri) =>
+  uri
+    .replace(/^\w+:\/\//, "")
+    .split("/")
+    .filter(Boolean)
+    .slice(-2)
+    .join("/") || uri;

@@ -21,7 +21,7 @@ export function poll(signal, look, onRefused) {
   }
 
   async function run() {
-    for (let failures = 0; !signal.aborted; ) {
+    for (let failures = 0; !signal.aborted;) {
       let seconds;
       hurried = false;
       try {

@@ -15,7 +15,8 @@ export const REMEDIES = {
   already_merged: "The source already holds this adapter. Remove the step, or start from the original base model.",
   not_merged: "The source's record does not list this adapter. Choose the adapter that was merged, or remove the step.",
   non_finite: "For an overflow, write `bfloat16` or `float32`. If training diverged, convert an earlier checkpoint.",
-  verification_failed: "Nothing was published. Check that the config fits the weights; for `readback`, check the storage.",
+  verification_failed:
+    "Nothing was published. Check that the config fits the weights; for `readback`, check the storage.",
   output_exists: "Choose another location, put `{job_id}` in it, or set `if_exists` to `replace`.",
   access_denied: "Check CKPTFORGE_READ_ROOTS and CKPTFORGE_WRITE_ROOTS, and the workers' credentials and permissions.",
   limit_exceeded: "The input is larger than the service accepts. Check that it is the right file, or split the work.",

@@ -9,7 +9,9 @@ export function curlCommand(url, request, needsKey) {
     needsKey && '--header "Authorization: Bearer $CKPTFORGE_API_KEY"',
     "--header 'Content-Type: application/json'",
     `--data-raw ${shellWord(JSON.stringify(request, null, 2))}`,
-  ].filter(Boolean).join(" \\\n  ");
+  ]
+    .filter(Boolean)
+    .join(" \\\n  ");
 }
 
 /** Ways to load a job's result, by the library that each uses. Only ckptforge reads from a bucket. */

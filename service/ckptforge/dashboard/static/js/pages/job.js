@@ -11,7 +11,18 @@ import { toYaml } from "../lib/yaml.js";
 import { figures, filesCard, modulesCard } from "../parts/outcome.js";
 import { pipeline } from "../parts/pipeline.js";
 import { progressBar, waitingReason } from "../parts/progress.js";
-import { button, card, codeBlock, copyButton, errorNotice, facts, labelLinks, prose, statusBadge, warningsNotice } from "../parts/widgets.js";
+import {
+  button,
+  card,
+  codeBlock,
+  copyButton,
+  errorNotice,
+  facts,
+  labelLinks,
+  prose,
+  statusBadge,
+  warningsNotice,
+} from "../parts/widgets.js";
 
 const parseJob = (text) => ({ ...JSON.parse(text), recipe: parseExactly(text).recipe });
 
@@ -28,7 +39,11 @@ export function jobPage({ root, signal, id }) {
       await action(argument);
     } catch (problem) {
       if (!(problem instanceof Problem)) throw problem;
-      update(refusal, errorNotice(problem), button("Dismiss", () => update(refusal), { class: "quiet small" }));
+      update(
+        refusal,
+        errorNotice(problem),
+        button("Dismiss", () => update(refusal), { class: "quiet small" }),
+      );
     }
   };
   const actions = {
@@ -48,7 +63,7 @@ export function jobPage({ root, signal, id }) {
   async function look(read) {
     const schema = await loadSchema(read);
     const job = await read(path, { parse: parseJob });
-    for (let more = true; more; ) {
+    for (let more = true; more;) {
       const page = await read(`${path}/events?limit=1000&after=${events.at(-1)?.number ?? 0}`);
       events.push(...page.data);
       more = page.has_more;
@@ -89,7 +104,10 @@ function view(job, recipe, events, actions) {
 function heading(job, actions) {
   const edit = h("a.button", { href: `#/new?from=${job.id}` }, job.dry_run ? "Edit and run" : "Edit and run again");
   const cancel = button("Cancel job", actions.cancel, { class: "danger", disabled: job.cancel_requested });
-  const retry = button(job.status === "succeeded" ? "Run again" : "Retry", actions.retry);
+  const retry = button(
+    job.status !== "succeeded" ? "Retry" : job.dry_run ? "Preview again" : "Run again",
+    actions.retry,
+  );
   return h(
     "div.heading",
     h(
@@ -103,14 +121,24 @@ function heading(job, actions) {
 
 function loadingCard(manifest) {
   const ways = Object.entries(loadingCode(manifest)).map(([library, code]) =>
-    h("div.snippet", h("p.muted", `With ${library}`), copyButton(code, `the code for ${library}`), codeBlock(code, `Code for ${library}`)),
+    h(
+      "div.snippet",
+      h("p.muted", `With ${library}`),
+      copyButton(code, `the code for ${library}`),
+      codeBlock(code, `Code for ${library}`),
+    ),
   );
   return card("Load the result", null, ways);
 }
 
 function eventsCard(events) {
   const rows = events.map(({ number, time, type, message }) =>
-    h("li", { "data-key": number, "data-type": type }, h("time.muted", { datetime: time, title: moment(time) }, clock(time)), h("p", prose(message))),
+    h(
+      "li",
+      { "data-key": number, "data-type": type },
+      h("time.muted", { datetime: time, title: moment(time) }, clock(time)),
+      h("p", prose(message)),
+    ),
   );
   return card("Events", null, h("ol.events", rows));
 }

@@ -24,7 +24,13 @@ export function jobsPage({ root, signal, query }) {
       h("div.heading", h("h1", "Jobs"), h("a.button.primary", { href: "#/new" }, "New job")),
       h(
         "div.columns.with-sidebar",
-        h("section.card", { "aria-label": "Jobs" }, filters(query), page.data.length ? table(page.data) : nothing(query), pager(page, query)),
+        h(
+          "section.card",
+          { "aria-label": "Jobs" },
+          filters(query),
+          page.data.length ? table(page.data) : nothing(query),
+          pager(page, query),
+        ),
         h("div.stack", workersCard(workers.data), queueCard(workers.queued)),
       ),
     );
@@ -53,7 +59,11 @@ function filters(query) {
   const labels = [...query]
     .filter(([name]) => name.startsWith("metadata."))
     .map(([name, value]) =>
-      h("a.chip", { href: address(query, { [name]: [] }), title: "Remove this filter" }, `${name.slice("metadata.".length)}=${value} ×`),
+      h(
+        "a.chip",
+        { href: address(query, { [name]: [] }), title: "Remove this filter" },
+        `${name.slice("metadata.".length)}=${value} ×`,
+      ),
     );
   return h("header", h("nav.tabs", { "aria-label": "Filter by status" }, tabs), h("div.chips", labels));
 }
@@ -95,7 +105,8 @@ function state(job) {
 
 function pager({ data, has_more: hasMore }, query) {
   const cursors = query.getAll("after");
-  const link = (label, after) => h("a.button.small", { href: after && address(query, { after }), "aria-disabled": !after && "true" }, label);
+  const link = (label, after) =>
+    h("a.button.small", { href: after && address(query, { after }), "aria-disabled": !after && "true" }, label);
   if (!hasMore && !cursors.length) return null;
   return h(
     "footer",

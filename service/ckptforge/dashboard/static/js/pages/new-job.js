@@ -33,7 +33,10 @@ export function newJobPage({ root, signal, query }) {
 
 function draftFrom({ id, recipe, device, timeout_seconds, metadata }) {
   recipe.output.uri = recipe.output.uri.replaceAll(id, "{job_id}");
-  return { request: { recipe, device, timeout_seconds, metadata }, view: "Form" };
+  return {
+    request: { recipe, device, metadata, timeout_seconds: Number(JSON.stringify(timeout_seconds)) },
+    view: "Form",
+  };
 }
 
 function choosePreset(preset) {
@@ -42,7 +45,8 @@ function choosePreset(preset) {
 }
 
 function compose(root, signal, schema) {
-  const [choices, form, refusal, panel, curl] = [h("div.page"), h("div.stack"), h("div.stack"), h("div.stack.preview"), h("div")];
+  const [choices, form, refusal, curl] = Array.from({ length: 4 }, () => h("div.stack"));
+  const panel = h("div.stack.preview");
   let preview = new AbortController();
   let submission, isBusy;
 
@@ -63,10 +67,22 @@ function compose(root, signal, schema) {
   }
 
   function drawCurl() {
-    const command = curlCommand(new URL("v1/jobs", location).href, shortForm(schema, draft.request), apiKey.get() !== null);
+    const command = curlCommand(
+      new URL("v1/jobs", location).href,
+      shortForm(schema, draft.request),
+      apiKey.get() !== null,
+    );
     const check = button("Check the text", () => attempt(), { class: "small" });
-    const current = card("The same request with curl", copyButton(command, "the curl command"), codeBlock(command, "The curl command"));
-    const pending = card("The same request with curl", check, h("p.padded.muted", "It appears once the text has been checked."));
+    const current = card(
+      "The same request with curl",
+      copyButton(command, "the curl command"),
+      codeBlock(command, "The curl command"),
+    );
+    const pending = card(
+      "The same request with curl",
+      check,
+      h("p.padded.muted", "It appears once the text has been checked."),
+    );
     update(curl, draft.text === undefined ? current : pending);
   }
 
@@ -122,13 +138,16 @@ function compose(root, signal, schema) {
     preview.abort();
     preview = new AbortController();
     delete panel.dataset.stale;
+    update(panel, h("div.notice", "Starting…"));
+    panel.scrollIntoView({ block: "nearest" });
     followPreview({ panel, signal: AbortSignal.any([signal, preview.signal]), id, recipe, onFailed });
   }
 
   function onFailed(error) {
     const index = stepAtFault(error);
-    if (index === undefined || "stale" in panel.dataset) return;
-    showFaults(form, [{ pointer: `/recipe/steps/${index}`, detail: error.message }]);
+    const pointer = index === undefined ? error.code === "output_exists" && "output/uri" : `steps/${index}`;
+    if (!pointer || "stale" in panel.dataset) return;
+    showFaults(form, [{ pointer: `/recipe/${pointer}`, detail: error.message }]);
   }
 
   async function run(request) {
@@ -140,10 +159,10 @@ function compose(root, signal, schema) {
   form.oninput = ({ target }) => clearFaults(target.closest(".field") ?? target);
   const launch = h(
     "div.card.launch",
-    h("p.muted", "Preview reads only metadata and writes nothing."),
+    h("p.muted", "A preview writes nothing."),
     button("Preview", () => attempt(startPreview)),
     button("Run job", () => attempt(run), { class: "primary" }),
   );
-  root.append(choices, h("div.columns", form, h("div.stack", launch, refusal, panel, curl)));
+  root.append(choices, h("div.columns", form, h("div.stack.results", launch, refusal, panel, curl)));
   draw();
 }

@@ -12,7 +12,9 @@ export function figures({ model, stats, dry_run: isPlan }) {
     ["Tensors", model.tensors.toLocaleString("en")],
     [isPlan ? "To read" : "Read", size(stats.bytes_read)],
     [isPlan ? "To write" : "Written", size(stats.bytes_written)],
-    isPlan ? ["Dtype", Object.keys(model.bytes_by_dtype).join(", ")] : [`Time on ${stats.device}`, duration(stats.seconds)],
+    isPlan
+      ? ["Dtype", Object.keys(model.bytes_by_dtype).join(", ")]
+      : [`Time on ${stats.device}`, duration(stats.seconds)],
     ["Peak memory", (isPlan ? "≈ " : "") + size(stats.peak_memory)],
   ];
   return h("div.card", facts(pairs, "figures"));
@@ -25,15 +27,23 @@ export function modulesCard(model) {
   const bars = modules.map(([name, bytes]) =>
     h(
       "li",
-      h("code.clipped", { title: name }, name),
+      h("code", name),
       h("span", size(bytes)),
-      h("svg", { "aria-hidden": "true" }, h("rect", { width: `${(100 * bytes) / modules[0][1]}%`, height: "100%", rx: 2 })),
+      h(
+        "svg",
+        { "aria-hidden": "true" },
+        h("rect", { width: `${(100 * bytes) / modules[0][1]}%`, height: "100%", rx: 2 }),
+      ),
       h("span.muted", `${((100 * bytes) / total).toFixed(1)}%`),
     ),
   );
-  const rest = bars.splice(BARS_AT_FIRST);
+  const rest = bars.length > BARS_AT_FIRST + 1 ? bars.splice(BARS_AT_FIRST) : [];
   const more = rest.length > 0 && h("details", h("summary", `${rest.length} more`), h("ul.chart", rest));
-  return card("Size by module", Object.keys(model.bytes_by_dtype).join(", "), h("div.padded", h("ul.chart", bars), more));
+  return card(
+    "Size by module",
+    Object.keys(model.bytes_by_dtype).join(", "),
+    h("div.padded", h("ul.chart", bars), more),
+  );
 }
 
 /** A plan's files have neither a checksum nor a download. */
@@ -43,12 +53,21 @@ export function filesCard(outcome, download) {
       "li",
       h("code.name", name),
       h("span.size", size(bytes)),
-      sha256 && h("span.checksum", h("code.muted", { title: `SHA-256 ${sha256}` }, sha256.slice(0, 12)), copyButton(sha256, `the SHA-256 of ${name}`)),
+      sha256 &&
+        h(
+          "span.checksum",
+          h("code.muted", { title: `SHA-256 ${sha256}` }, sha256.slice(0, 12)),
+          copyButton(sha256, `the SHA-256 of ${name}`),
+        ),
       sha256 && button("Download", () => download(name), { class: "small", "aria-label": `Download ${name}` }),
     );
   const list = h("ul.files", outcome.files.map(row));
   if (outcome.dry_run) return card("Files to write", null, list);
   const single = outcome.recipe.output.uri.match(/[^/]*\.(safetensors|pt|pth|bin)$/)?.[0];
   const manifest = single ? `${single}.ckptforge.json` : "ckptforge.json";
-  return card("Files", button("Download manifest", () => download(manifest), { class: "quiet small" }), list);
+  return card(
+    "Files",
+    button("Download manifest", () => download(manifest), { class: "quiet small" }),
+    list,
+  );
 }

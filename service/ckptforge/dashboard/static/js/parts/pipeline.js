@@ -4,6 +4,7 @@ import { h } from "../lib/dom.js";
 import { counted, size } from "../lib/format.js";
 import { isMapping } from "../lib/json.js";
 
+const SHOWN_UNFOLDED = 5;
 const CHANGES = ["changed", "renamed", "added", "removed"];
 
 /** `recipe` is in its short form. `outcome` is the manifest or plan, if there is one yet. */
@@ -17,9 +18,23 @@ export function pipeline(recipe, outcome, error) {
   });
   return h(
     "ol.pipeline",
-    stage("", false, "Source", outcome && `${outcome.source_format} · ${amount(outcome.sources)}`, place(source), settings(reading)),
+    stage(
+      "",
+      false,
+      "Source",
+      outcome && `${outcome.source_format} · ${amount(outcome.sources)}`,
+      place(source),
+      settings(reading),
+    ),
     steps,
-    stage("", false, "Output", outcome && amount(outcome.files), place(output), settings({ ...writing, verify: recipe.verify })),
+    stage(
+      "",
+      false,
+      "Output",
+      outcome && amount(outcome.files),
+      place(output),
+      settings({ ...writing, verify: recipe.verify }),
+    ),
   );
 }
 
@@ -30,7 +45,11 @@ export function stepAtFault(error) {
 }
 
 function stage(number, hasFailed, title, summary, ...content) {
-  const heading = h("div.stage-heading", h("h3", number ? h("code", title) : title), summary && h("span.muted", summary));
+  const heading = h(
+    "div.stage-heading",
+    h("h3", number ? h("code", title) : title),
+    summary && h("span.muted", summary),
+  );
   return h("li", { "data-failed": hasFailed }, h("span.marker", number), h("div.stage", heading, content));
 }
 
@@ -53,8 +72,14 @@ function changes(report) {
   const rows = [
     ...CHANGES.flatMap((change) => report[change].map((name) => [change, name])),
     ...report.files.map((name) => ["updated", name]),
-    ...Object.entries(report.details).map(([name, value]) => ["detail", `${name}: ${spelled(value)}`]),
   ];
   const items = rows.map(([change, name]) => h("li", h("span", { "data-change": change }, change), h("code", name)));
-  return items.length > 0 && h("details", { open: items.length <= 4 }, h("summary", "Changes"), h("ul.changes", items));
+  const list = h("ul.changes", items);
+  const details = settings(report.details);
+  return [
+    items.length > SHOWN_UNFOLDED
+      ? h("details", h("summary", `${items.length} changes`), list)
+      : items.length > 0 && list,
+    details && h("details", h("summary", "Details"), details),
+  ];
 }

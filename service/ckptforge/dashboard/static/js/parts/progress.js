@@ -28,7 +28,11 @@ export function progressBar(job) {
   const left = secondsLeft < 10 ? `${secondsLeft} s` : duration(secondsLeft);
   return h(
     "div.progress",
-    h("p", h("span", total ? `${phase} ${Math.floor((100 * done) / total)}%` : phase), speed > 0 && h("span", `${left} left`)),
+    h(
+      "p",
+      h("span", total ? `${phase} ${Math.floor((100 * done) / total)}%` : phase),
+      speed > 0 && h("span", `${left} left`),
+    ),
     h("progress", { "aria-label": "Progress", max: total || null, value: total ? done : null }),
     total > 0 && h("p.muted", h("span", `${size(done)} of ${size(total)}`), speed > 0 && h("span", `${size(speed)}/s`)),
   );

@@ -34,12 +34,17 @@ export function errorNotice({ code, message }) {
 
 export function warningsNotice(warnings) {
   const items = warnings.map((warning) => h("li", prose(warning)));
-  return items.length > 0 && h("div.notice.warning", h("strong", items.length > 1 ? "Warnings" : "Warning"), h("ul", items));
+  return (
+    items.length > 0 && h("div.notice.warning", h("strong", items.length > 1 ? "Warnings" : "Warning"), h("ul", items))
+  );
 }
 
 /** A list of [name, value], less the pairs with no value. */
 export function facts(pairs, kind = "facts") {
-  return h(`dl.${kind}`, pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))));
+  return h(
+    `dl.${kind}`,
+    pairs.map(([name, value]) => value && h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 export const codeBlock = (text, label) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);

@@ -8,7 +8,11 @@ const QUEUE_NAMES = { auto: "Any device", cpu: "CPU", cuda: "GPU" };
 export function workersCard(workers) {
   const busy = workers.filter((worker) => worker.job_id).length;
   if (!workers.length) {
-    return card("Workers", null, h("p.padded.muted", prose("None is running, so jobs wait. Start one with `ckptforge worker`.")));
+    return card(
+      "Workers",
+      null,
+      h("p.padded.muted", prose("None is running, so jobs wait. Start one with `ckptforge worker`.")),
+    );
   }
   return card("Workers", `${busy} of ${workers.length} busy`, h("ul.workers", workers.map(workerRow)));
 }
