@@ -11,7 +11,7 @@ from tests.lora.models import Run, llama  # noqa: E402
 @pytest.fixture(autouse=True)
 def _seeded_and_quiet():
     torch.manual_seed(0)
-    warnings.filterwarnings("ignore", category=UserWarning, module="peft")  # pytest restores the filters
+    warnings.filterwarnings("ignore", module="peft")  # pytest restores the filters
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # tiny models only lose time to more
     yield

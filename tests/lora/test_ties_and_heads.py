@@ -82,6 +82,12 @@ def test_a_tied_head_that_is_also_stored_follows_the_embedding(tmp_path):
     run.check(source=save_model(tmp_path / "both", both, json.loads((run.base / "config.json").read_text())))
 
 
+def test_the_name_of_an_unknown_head_is_not_guessed(tmp_path):
+    run = Run.of(tmp_path, hf.ConvBertForMaskedLM(hf.ConvBertConfig(**SIZES, **TOKENS)), ["word_embeddings"])
+    with refused("unsupported_feature", "word_embeddings", "untie"):
+        run.convert()
+
+
 def test_an_encoder_decoder_is_never_untied(tmp_path):
     model = hf.T5ForConditionalGeneration(hf.T5Config(d_model=32, d_kv=8, d_ff=40, num_layers=1, **TOKENS))
     with refused("unsupported_feature", "lm_head.weight", "untie"):

@@ -41,7 +41,7 @@ def parameter_names(module: str, config: AdapterConfig) -> list[str]:
 
 
 def parameters_of(module: str, config: AdapterConfig, base: Base, matches: Matches) -> list[Parameter]:
-    found = []
+    found: list[Parameter] = []
     for name in filter(matches.__contains__, parameter_names(module, config)):
         stored = matches[name]
         if any(stored[0] in other.stored for other in found):  # up_proj, where it is a half of gate_up_proj
@@ -113,7 +113,7 @@ def blocks_by_tensor(fitted: Fitted, values: Values, transposed: bool) -> Iterat
     """Each expert has a run of A's rows, and every E-th of B's columns."""
     a, b, rank = values[fitted.update.a], values[fitted.update.b], rank_of(fitted)
     experts, stored = len(a) // rank, fitted.parameter.stored
-    blocks = [block_of(Product(rows, b[:, e::experts], rank), transposed) for e, rows in enumerate(a.split(rank))]
+    blocks = [block_of(Product(rows, b[:, e::experts], rank), transposed) for e, rows in enumerate(a.chunk(experts))]
     if len(stored) == 1:
         yield stored[0], blocks
         return

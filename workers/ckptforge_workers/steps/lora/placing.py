@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
@@ -36,9 +37,12 @@ class Placement:
         by_module: dict[str, list[Update]] = {}
         for update in adapter.updates:
             by_module.setdefault(update.module, []).append(update)
-        weights = [name for update in adapter.updates for name in update.weights]
-        parameters = [name for module in by_module for name in experts.parameter_names(module, self._config)]
-        self._matches = base.match([*weights, *parameters, *adapter.replacements, *adapter.token_rows])
+        usual = [*(update.weights[0] for update in adapter.updates), *adapter.replacements, *adapter.token_rows]
+        self._matches = base.match(usual)
+        # A name that matches nothing costs a search, so the rarer ones are tried only where they are needed.
+        if left := [update for update in adapter.updates if update.weights[0] not in self._matches]:
+            rarer = ((*update.weights, *experts.parameter_names(update.module, self._config)) for update in left)
+            self._matches = base.match(chain(usual, *rarer))
         self._place_replacements(adapter.replacements)
         for name, rows in adapter.token_rows.items():
             self._place_token_rows(name, rows)

@@ -10,7 +10,7 @@ import torch
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
 from ckptforge_workers.naming.adapter_config import AdapterConfig
-from ckptforge_workers.steps.lora.base import Base
+from ckptforge_workers.steps.lora.base import HEAD_BY_TYPE, Base
 from ckptforge_workers.steps.lora.edits import Delta, Edit, Rows
 from ckptforge_workers.steps.lora.following import adapted_class
 from ckptforge_workers.steps.lora.values import same_values
@@ -43,8 +43,10 @@ def resolve_ties(
         )
         both = Edit(deltas=[delta for edit in own.values() for delta in edit.deltas])
         return Resolution(rest | {name: both for name in own if name in stored})
-    if base.config.get("is_encoder_decoder"):
-        message = f"The adapter changes {listing(own)} differently, and an encoder-decoder model cannot untie them."
+    masked = (adapted_class(config, base) or "").endswith(("ForMaskedLM", "ForPreTraining"))
+    head_is_a_guess = masked and base.head not in {*stored, *edits} and base.types.isdisjoint(HEAD_BY_TYPE)
+    if base.config.get("is_encoder_decoder") or head_is_a_guess:
+        message = f"The adapter changes {listing(own)} differently, and there is no known way to untie this model."
         raise ConversionError("unsupported_feature", f"{message} Serve it unmerged, with PEFT.")
     return Resolution(rest | own, untie=True)
 

@@ -81,5 +81,5 @@ def _merged_linear(module: str, enabled: list[bool], a: torch.Tensor, b: torch.T
     if (len(enabled), sum(enabled)) != (outputs // size, groups):
         message = f"The factors of {module} cover {groups} of its {outputs // size} slices, and nothing says which."
         raise ConversionError("ambiguous_input", f"{message} List them as enable_lora in an `adapter_config`.")
-    blocks = iter(b.split(size))
+    blocks = iter(b.chunk(groups))
     return Product(a, torch.block_diag(*(next(blocks) if on else b.new_empty(size, 0) for on in enabled)), rank)  # type: ignore[no-untyped-call]
