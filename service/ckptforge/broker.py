@@ -22,17 +22,17 @@ POLL_SECONDS = 0.08
 _EMBEDDED = "ckptforge"
 
 
-class EmbeddedTransport(Transport):  # type: ignore[misc]
-    def drain_events(self, connection: Any, timeout: float | None = None) -> Any:
+class EmbeddedTransport(Transport):
+    def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
         """One look, not a second of them: a worker acknowledges between calls, and takes no message until it has."""
         try:
-            return super().drain_events(connection, timeout=0)
+            super().drain_events(connection, timeout=0)
         except TimeoutError:
             time.sleep(POLL_SECONDS)
             raise
 
 
-transport.TRANSPORT_ALIASES[_EMBEDDED] = f"{__name__}:EmbeddedTransport"  # type: ignore[index]
+transport.TRANSPORT_ALIASES[_EMBEDDED] = f"{__name__}:EmbeddedTransport"
 
 
 def queue_name(device: str) -> str:

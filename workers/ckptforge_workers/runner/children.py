@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
+import tempfile
 import threading
 from contextlib import suppress
 from importlib import import_module
@@ -21,8 +23,10 @@ class Child:
 
     def __init__(self, function: str, *arguments: object) -> None:
         os.environ["PYTHONSAFEPATH"] = "1"  # jobs may write to the working directory, so nothing is imported from it
+        # A process that is killed cannot remove its temporary files, which may be a whole model.
+        self._scratch = tempfile.TemporaryDirectory(prefix="ckptforge-job-", ignore_cleanup_errors=True)
         self.pipe, childs_end = _context.Pipe()
-        self._process = _context.Process(target=_main, args=(function, childs_end, *arguments))
+        self._process = _context.Process(target=_main, args=(function, self._scratch.name, childs_end, *arguments))
         with childs_end:
             self._process.start()
         self._handle: psutil.Process | None = None
@@ -43,19 +47,23 @@ class Child:
                 self._handle.kill()
         self._process.join(10)
         self.pipe.close()
+        self._scratch.cleanup()
 
 
-def _main(function: str, pipe: Connection, *arguments: object) -> None:
+def _main(function: str, scratch: str, pipe: Connection, *arguments: object) -> None:
     # A signal to the whole group is the worker's to act on: it hands the job back.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
-    threading.Thread(target=_end_with_worker, daemon=True).start()
+    tempfile.tempdir = scratch
+    threading.Thread(target=_end_with_worker, args=[scratch], daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the worker has gone
         getattr(import_module(_JOB_MODULE), function)(pipe, *arguments)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _end_with_worker() -> None:
+def _end_with_worker(scratch: str) -> None:
     worker = multiprocessing.parent_process()
     assert worker
     worker.join()
+    shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)

@@ -3,7 +3,6 @@
 import gc
 import logging
 import platform
-import tempfile
 import time
 from multiprocessing.connection import Connection
 
@@ -36,8 +35,7 @@ def probe_device(pipe: Connection, name: str) -> None:
         pipe.send(error)
 
 
-def run_job(pipe: Connection, assignment: Assignment, scratch: str) -> None:
-    tempfile.tempdir = scratch
+def run_job(pipe: Connection, assignment: Assignment) -> None:
     configure_logging(assignment.settings.log_format)
     try:
         with coded_faults(), exact_arithmetic():

@@ -3,7 +3,6 @@
 import signal
 import threading
 import time
-from tempfile import TemporaryDirectory
 
 from ckptforge.attempts import Attempt
 from ckptforge.errors import ConversionError
@@ -17,7 +16,7 @@ _LOOK_SECONDS = 0.1
 
 def supervise(assignment: Assignment, attempt: Attempt, stopping: threading.Event) -> Ending:
     try:
-        with _scratch_folder() as scratch, Child("run_job", assignment, scratch) as child:
+        with Child("run_job", assignment) as child:
             try:
                 return _watch(child, assignment.lease.timeout_seconds, attempt, stopping)
             except (EOFError, OSError):
@@ -25,11 +24,6 @@ def supervise(assignment: Assignment, attempt: Attempt, stopping: threading.Even
     except (EOFError, OSError) as error:
         fault = f"The job's process could not be started ({type(error).__name__})."
     return Ending() if stopping.is_set() else Ending(error=ConversionError("worker_lost", fault))
-
-
-def _scratch_folder() -> TemporaryDirectory[str]:
-    """The worker's to remove, because a job that is killed cannot, and may keep a whole model there."""
-    return TemporaryDirectory(prefix="ckptforge-job-", ignore_cleanup_errors=True)
 
 
 def _watch(child: Child, timeout_seconds: float, attempt: Attempt, stopping: threading.Event) -> Ending:

@@ -20,6 +20,7 @@ from ckptforge.ledger import Ledger
 from ckptforge.ledger.database import LedgerUnavailable
 from ckptforge.ledger.roster import Identity
 from ckptforge.settings import Settings
+from ckptforge.storage.s3_client import service_definitions
 from ckptforge_workers.runner.children import Child
 from ckptforge_workers.runner.protocol import Assignment
 from ckptforge_workers.runner.supervisor import supervise
@@ -33,6 +34,7 @@ class Worker:
         self._ledger = Ledger(settings)
         self._ledger.database.migrate()
         self._broker = Broker(settings)
+        service_definitions()  # now, or the first cancel would wait for boto3 to load
         host = socket.gethostname()
         self._identity = Identity(f"{host}-{os.getpid()}-{secrets.token_hex(2)}", host, *_probe(device))
         self._stopping = threading.Event()
@@ -42,7 +44,7 @@ class Worker:
         """Until SIGTERM or SIGINT, on which a running job is handed back."""
         app = self._broker.app
         app.task(name=TASK, shared=False)(self._run_waiting_jobs)
-        app.steps["consumer"].add(_WakeOften)  # type: ignore[index]
+        app.steps["consumer"].add(_WakeOften)
         signals.setup_logging.connect(lambda **_: None, weak=False)  # tells Celery to leave logging alone
         signals.worker_ready.connect(lambda **_: self._begin(), weak=False)
         signals.worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
