@@ -63,9 +63,10 @@ class _Hook(BaseHTTPRequestHandler):
 class Cluster(Service):
     def __init__(self, folder, postgresql, redis, proxy, receiver, **settings):
         self.redis, self.proxy, self.receiver = redis, proxy, receiver
+        self.temporary = redis.folder  # short enough for the fork server's socket
         super().__init__(
             folder,
-            {"AWS_ENDPOINT_URL": proxy.url, "AWS_MAX_ATTEMPTS": "2"},
+            {"AWS_ENDPOINT_URL": proxy.url, "AWS_MAX_ATTEMPTS": "2", "TMPDIR": str(self.temporary)},
             database_url=postgresql.new_database().replace("@", f":{SECRETS['database']}@"),
             broker_url=redis.url,
             api_keys=SECRETS["api"],
@@ -75,14 +76,11 @@ class Cluster(Service):
         )
         self._workers = []
 
-    def add_worker(self):
-        self._workers.append(self.spawn("worker", "--device", "cpu"))
-
     def keep_workers(self, count):
         """Start as many as are missing, side by side."""
         self._workers = [worker for worker in self._workers if worker.poll() is None]
         for _ in range(count - len(self._workers)):
-            self.add_worker()
+            self._workers.append(self.spawn("worker", "--device", "cpu"))
         if self.api is None or self.api.poll() is not None:
             self.start_api()
         pids = {worker.pid for worker in self._workers}

@@ -78,6 +78,7 @@ class Trial:
 
     def _settled_files(self):
         wait_until(lambda: not self.cluster.job_processes(), "every job's process to end")
+        wait_until(lambda: not list(self.cluster.temporary.glob("ckptforge-job-*")), "their temporary files to go")
         assert self.bucket.open_uploads() == []
         if isinstance(self.output, str):
             self.stored = self.bucket.download("out", self.folder / f"copy-{len(list(self.folder.iterdir()))}")
