@@ -31,7 +31,7 @@ def held_while_writing(service, job_id):
 
 
 def test_from_the_form_through_preview_and_progress_to_a_download(service, visit):
-    weights = {"encoder.weight": torch.linspace(-1, 1, 2**21), "scratch": torch.ones(3)}
+    weights = {"encoder.weight": torch.linspace(-1, 1, 2**22), "scratch": torch.ones(3)}
     source, output = save_model(service.folder / "journey", weights), service.folder / "journey-out"
     user = visit(service, "new?preset=zero")
     user.field("source").fill(str(source))
@@ -47,11 +47,11 @@ def test_from_the_form_through_preview_and_progress_to_a_download(service, visit
 
     user.press("Run job")
     with held_while_writing(service, user.job_id):
-        user.sees(re.compile(r"Writing \d+%.* of 4\.2 MB"))
+        user.sees(re.compile(r"Writing \d+%.* of 8\.4 MB"))
         assert 0 <= user.page.get_by_role("progressbar").evaluate("bar => bar.position") < 1
     user.sees_status("Succeeded")
-    expect(user.card("Size by module")).to_contain_text("encoder4.2 MB100.0%")
-    expect(user.card("Events")).to_contain_text("Writing 4.2 MB.")
+    expect(user.card("Size by module")).to_contain_text("encoder8.4 MB100.0%")
+    expect(user.card("Events")).to_contain_text("Writing 8.4 MB.")
 
     data = user.download("model.safetensors")
     assert_identical(load(data), {"encoder.weight": weights["encoder.weight"].bfloat16()})
