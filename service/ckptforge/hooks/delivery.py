@@ -80,7 +80,7 @@ class Delivery:
         what = "written over by a later save" if self.hold.exists() else "removed"
         if self.job:
             self.job = self.job.cancel()
-        if self._stage and self.ticket.request and self.hold.exists():
+        if self._stage and self.ticket.request:
             self._stage.remove()
         self.hold.remove()
         raise ConversionError("source_changed", f"Its files were {what} before its job had finished.")

@@ -201,4 +201,4 @@ def flush(
     if as_json:
         say_json({"data": [job.model_dump(mode="json") for job in jobs]})
     elif not deliveries:
-        note(f"No checkpoint is held in {folder}.")
+        note(f"No checkpoint is held in {folder.absolute()}.")
