@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
 
 from ckptforge.manifest import Manifest, Plan, Record
 from ckptforge.recipe import Recipe
-from ckptforge.recipe.fields import Model, Number
+from ckptforge.recipe.fields import Model, not_boolean
 
 T = TypeVar("T")
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
@@ -29,7 +29,7 @@ class JobRequest(Model):
     """Plan only: the result says what would be done, and nothing is written."""
     device: Device = "auto"
     """`cuda` waits for a GPU worker and `cpu` for a CPU worker; `auto` takes either."""
-    timeout_seconds: Annotated[Number, Field(gt=0, le=10**8)] | None = None
+    timeout_seconds: Annotated[float, Field(gt=0, le=10**8), BeforeValidator(not_boolean)] | None = None
     """How long an attempt may run before the job fails with `timed_out`."""
     metadata: dict[MetadataKey, MetadataValue] = Field(default_factory=dict, max_length=32)
     """Your own labels, which the list of jobs can filter on."""

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import shutil
 
 import httpx
@@ -165,6 +166,7 @@ def test_readiness_follows_the_ledger_and_reports_the_broker(open_api):
 
 def test_openapi_has_every_step_with_a_valid_example(api):
     schemas = api.get("/openapi.json").json()["components"]["schemas"]
+    assert not re.search('"(gt|ge|lt|le)":', json.dumps(schemas)), "a bound in pydantic's words, not JSON Schema's"
     for op, step in STEP_BY_OP.items():
         schema = schemas[step.__name__]
         assert schema["description"]

@@ -39,10 +39,10 @@ def _dtype_name(value: Any) -> Any:
 
 
 def _size(value: Any) -> Any:
-    return parse_size(value) if isinstance(value, str) else _not_boolean(value)
+    return parse_size(value) if isinstance(value, str) else not_boolean(value)
 
 
-def _not_boolean(value: Any) -> Any:
+def not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("a number is needed, not true or false")
     return value
@@ -64,9 +64,9 @@ Location = Annotated[str, BeforeValidator(_path_as_text), _checked_by(locations.
 Regex = Annotated[str, Field(min_length=1), _checked_by(Pattern)]
 Name = Annotated[str, Field(min_length=1, max_length=1000), BeforeValidator(_number_as_text)]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(one_or_many)]
-Count = Annotated[int, Field(ge=0, le=2**40), BeforeValidator(_not_boolean)]
-Positive = Annotated[int, Field(ge=1, le=2**40), BeforeValidator(_not_boolean)]
-Number = Annotated[float, BeforeValidator(_not_boolean)]
+Count = Annotated[int, Field(ge=0, le=2**40), BeforeValidator(not_boolean)]
+Positive = Annotated[int, Field(ge=1, le=2**40), BeforeValidator(not_boolean)]
+Number = Annotated[float, BeforeValidator(not_boolean)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Size = Annotated[
     int,
