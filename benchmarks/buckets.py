@@ -30,16 +30,16 @@ def measure(inputs, runs, device, start_service):
 
         sync(inputs.zero3(), SOURCE)
         with start_service(store.environment) as service:
-            _against_copying(service, store, sync, runs, device)
+            _against_copying(service, store, sync, peers.deepspeed_script(inputs, "zero_to_torch.py"), runs, device)
         with Proxy(store.url) as proxy, start_service(store.environment | {"AWS_ENDPOINT_URL": proxy.url}) as service:
             _with_latency(service, proxy, runs)
 
 
-def _against_copying(service, store, sync, runs, device):
+def _against_copying(service, store, sync, to_torch, runs, device):
     copy, converted = service.folder / "copy", service.folder / "converted"
     results = []
     for number in range(runs):
-        script = (*peers.deepspeed_script("zero_to_torch.py"), cleared(copy), cleared(converted), "--dtype", "bf16")
+        script = (*to_torch, cleared(copy), cleared(converted), "--dtype", "bf16")
         parts = sync(SOURCE, copy), run_command(*script), sync(converted, f"s3://{BUCKET}/theirs{number}")
         peer = Run(sum(part.seconds for part in parts), max(part.peak_memory for part in parts), size_of(copy))
         scratch = size_of(copy) + size_of(converted)

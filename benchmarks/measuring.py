@@ -21,6 +21,7 @@ class Run:
     seconds: float
     peak_memory: int
     bytes_read: int
+    unsynced_seconds: float = 0  # what it took afterwards to get the output onto the disk
 
 
 def median(runs):

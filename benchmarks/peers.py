@@ -1,7 +1,11 @@
 """ckptforge against the installed tools, on a local disk."""
 
 import json
+import os
+import shutil
 import sys
+import tempfile
+import time
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,17 +38,20 @@ class Work:
     tolerance: tuple = ()
 
 
-def deepspeed_script(name):
-    return sys.executable, Path(find_spec("deepspeed").origin).parent / "utils" / name
+def deepspeed_script(inputs, name):
+    """Run from a copy, as DeepSpeed puts one in each checkpoint: its own folder would hide the standard library."""
+    for script in Path(find_spec("deepspeed").origin).parent.glob("utils/zero_to_*.py"):
+        shutil.copy(script, inputs.folder)
+    return sys.executable, inputs.folder / name
 
 
 def works(inputs, device):
     zero3, zero2, lora = inputs.zero3(), inputs.zero2(), inputs.lora()
-    to_fp32 = deepspeed_script("zero_to_fp32.py")
+    to_fp32 = deepspeed_script(inputs, "zero_to_fp32.py")
     command = (*to_fp32, zero3, "OUTPUT", "--safe_serialization")
     yield Work("ZeRO-3, 500M, 4 ranks, to fp32", zero3, {"source": str(zero3)}, "`zero_to_fp32.py`", command, 2.5)
     recipe = {"source": str(zero3), "output": {"dtype": "bf16"}}
-    command = (*deepspeed_script("zero_to_torch.py"), zero3, "OUTPUT", "--dtype", "bf16")
+    command = (*deepspeed_script(inputs, "zero_to_torch.py"), zero3, "OUTPUT", "--dtype", "bf16")
     yield Work("The same, to bf16", zero3, recipe, "`zero_to_torch.py`", command, 2.2)
     command = (*to_fp32, zero2, "OUTPUT")
     yield Work("ZeRO-2, 400M, 2 ranks, to fp32", zero2, {"source": str(zero2)}, "`zero_to_fp32.py`", command, 3.5)
@@ -54,13 +61,16 @@ def works(inputs, device):
     yield Work("LoRA r=16 on all linears, 1.1B, bf16", lora, recipe, "PEFT", command, 4, one_bf16_step)
 
 
-def compare(work, service, runs, device):
-    theirs, ours, recipe_file = (service.folder / name for name in ("theirs", "ours", "recipe.json"))
+def compare(work, service, folder, runs, device):
+    theirs, ours, recipe_file = (folder / name for name in ("theirs", "ours", "recipe.json"))
     recipe = {**work.recipe, "output": {**work.recipe.get("output", {}), "uri": str(ours)}}
     recipe_file.write_text(json.dumps(recipe))
 
     def peer():
-        return run_command(*(cleared(theirs) if word == "OUTPUT" else word for word in work.peer_command))
+        run = run_command(*(cleared(theirs) if word == "OUTPUT" else word for word in work.peer_command))
+        started = time.perf_counter()
+        os.sync()
+        return replace(run, unsynced_seconds=time.perf_counter() - started)
 
     def one_shot():
         cleared(ours)
@@ -87,16 +97,23 @@ def rows(name, peer_name, target, by_peer, by_command, by_service, scratch=0):
         ratio = by_peer.seconds / run.seconds
         figures = memory(run.peak_memory), gigabytes(run.bytes_read), gigabytes(scratch)
         speed_up, verdict = (f"{ratio:.1f}x", against(ratio >= goal, f"{goal:g}x")) if goal else ("", "")
-        return first, tool, seconds(run.seconds), speed_up, *figures, verdict
+        sync = f", then {seconds(run.unsynced_seconds)} to sync" if run.unsynced_seconds > 0.2 else ""
+        return first, tool, seconds(run.seconds) + sync, speed_up, *figures, verdict
 
     yield row(name, peer_name, by_peer, scratch, None)
     yield row("", "`ckptforge convert`", by_command, 0, 1)
     yield row("", "the service", by_service, 0, target)
 
 
-def measure(inputs, runs, device, start_service):
+def measure(inputs, runs, device, start_service, outputs=None):
     prepared = list(works(inputs, device))
-    with start_service() as service:
-        print_table(
-            "On a local disk", HEADER, (row for work in prepared for row in compare(work, service, runs, device))
-        )
+    title = "From a disk to a file system in memory" if outputs else "From a disk to the same disk"
+    with start_service(outputs=outputs) as service:
+        folder = outputs or service.folder
+        print_table(title, HEADER, (row for work in prepared for row in compare(work, service, folder, runs, device)))
+
+
+def measure_in_memory(inputs, runs, device, start_service):
+    """With no disk to wait for, this compares the tools' own work."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as outputs:
+        measure(inputs, runs, device, start_service, Path(outputs))

@@ -17,7 +17,7 @@ class _Loader(yaml.SafeLoader):
 
     _nodes = _merged_keys = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         self._nodes += 1
         limits.require_within(self._nodes, limits.RECIPE_VALUES, "The number of values in the recipe")
         return super().compose_node(parent, index)

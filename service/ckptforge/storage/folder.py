@@ -10,11 +10,12 @@ from pathlib import Path
 from uuid import uuid4
 
 from ckptforge.errors import ConversionError
+from ckptforge.storage.direct_writer import DirectWriter, write_fully
 from ckptforge.storage.store import Entry, Listing, Upload, WritableStore, source_changed
 
 STAGING_PREFIX = ".ckptforge-staging-"
 _BUFFERS_PER_CALL = 512  # below every system's IOV_MAX
-_WRITEBACK_BYTES = 32 * 2**20
+_DIRECT_FROM_BYTES = 32 * 2**20
 
 
 @contextmanager
@@ -78,7 +79,7 @@ class FolderStore(WritableStore):
                 os.close(descriptor)
 
     def begin(self, uri: str, size: int, attempt: str, memory: int) -> Upload:
-        return FolderUpload(uri, STAGING_PREFIX + attempt, self._syncer)
+        return FolderUpload(uri, size, STAGING_PREFIX + attempt, self._syncer)
 
     def abort(self, uri: str, upload_id: str) -> None:
         staged = staged_path(uri, upload_id)
@@ -164,13 +165,14 @@ def _read_fully(descriptor: int, offset: int, buffers: list[memoryview]) -> bool
 
 
 class FolderUpload(Upload):
-    def __init__(self, uri: str, upload_id: str, syncer: ThreadPoolExecutor) -> None:
+    def __init__(self, uri: str, size: int, upload_id: str, syncer: ThreadPoolExecutor) -> None:
         self.uri, self.id = uri, upload_id
         self._staged = staged_path(uri, upload_id)
         self._syncer = syncer
         self._descriptor: int | None = None
         self._synced: Future[None] | None = None
-        self._written = self._flushed = 0
+        self._is_large = size >= _DIRECT_FROM_BYTES
+        self._direct: DirectWriter | None = None
         with _coded("write", uri):
             self._staged.parent.mkdir(parents=True, exist_ok=True)
             self._staged.touch(exist_ok=False)
@@ -179,20 +181,21 @@ class FolderUpload(Upload):
         # Never with O_CREAT: an aborted upload must stay gone.
         if self._descriptor is None:
             self._descriptor = os.open(self._staged, os.O_WRONLY | os.O_NOFOLLOW)
+            self._direct = DirectWriter(self._descriptor) if self._is_large else None
         return self._descriptor
 
     def write(self, data: memoryview) -> None:
         with _coded("write", self.uri):
             descriptor = self._open()
-            self._written += len(data)
-            while data:
-                data = data[os.write(descriptor, data) :]
-            if self._written - self._flushed >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-                # Starts the disk on these pages now, so that the final sync has little left to wait for.
-                os.posix_fadvise(descriptor, self._flushed, self._written - self._flushed, os.POSIX_FADV_DONTNEED)
-                self._flushed = self._written
+            if self._direct:
+                self._direct.write(data)
+            else:
+                write_fully(descriptor, data)
 
     def finish(self) -> None:
+        if self._direct:
+            with _coded("write", self.uri):
+                self._direct.flush()
         self.stop()
         self._synced = self._syncer.submit(self._sync)
 
@@ -209,7 +212,9 @@ class FolderUpload(Upload):
             self._staged.replace(self.uri)
 
     def stop(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
+        if self._direct:
+            self._direct.close()
+        descriptor, self._descriptor, self._direct = self._descriptor, None, None
         if descriptor is not None:
             with _coded("write", self.uri):
                 os.close(descriptor)

@@ -79,7 +79,7 @@ class Zip:
         if signature != b"PK\x03\x04":
             raise self._damaged("an entry is not where its zip directory says")
         extra = _LOCAL.size + name_length
-        offset = entry.header_offset + extra + extra_length
+        offset: int = entry.header_offset + extra + extra_length
         self._written_by_torch |= head[extra : extra + 2] == b"FB" and offset % _ALIGNMENT == 0
         return offset
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ckptforge import limits
+from ckptforge_workers.tensors.arithmetic import TILE_ELEMENTS
 from ckptforge_workers.tensors.lazy import Reading
 from ckptforge_workers.writers.files import Late, OutputFile, Values
 
@@ -65,6 +66,8 @@ def _value_segments(piece: Values, most_memory: int) -> Iterator[Segment]:
     tensor, start = piece.tensor, 0
     count = most_memory // tensor.dtype.itemsize
     while start < tensor.numel:
+        if not tensor.verbatim:
+            count = min(count, TILE_ELEMENTS)  # so that it is still in the core's cache when it is rounded and checked
         count = min(max(1, count // tensor.grain) * tensor.grain, tensor.numel - start)
         segment = _segment(piece, start, start + count)
         fits = segment.memory <= most_memory or count <= tensor.grain
