@@ -2,26 +2,34 @@
 
 import logging
 import threading
+import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.database import LedgerUnavailable
-from ckptforge.ledger.leases import Ending, Lease, Leases, Standing
+from ckptforge.ledger.leases import COMMIT_PHASES, Ending, Lease, Leases, Standing
 from ckptforge.manifest import Manifest
 from ckptforge.progress import Progress
-from ckptforge.publication.marker import Authority, recover
+from ckptforge.publication.marker import Authority, published, recover
 from ckptforge.publication.target import Target
 from ckptforge.settings import Settings
 
 log = logging.getLogger(__name__)
 _BEAT_SECONDS = 0.5  # also how fresh progress is, and how soon a cancel is seen
+_DOUBT_SECONDS = 3600  # how long a store is waited for, to learn whether an output was published
+_LONGEST_PAUSE = 15
+
+
+def _target(lease: Lease, settings: Settings) -> Target:
+    return Target(lease.recipe["output"]["uri"], settings.storage())
 
 
 def recover_output(lease: Lease, settings: Settings) -> Manifest | None:
     if lease.dry_run:
         return None
-    return recover(Target(lease.recipe["output"]["uri"], settings.storage()), Authority(lease.job_id, lease.claim))
+    return recover(_target(lease, settings), Authority(lease.job_id, lease.claim))
 
 
 class Attempt:
@@ -31,6 +39,7 @@ class Attempt:
         self._leases, self._lease, self._settings, self._stopping = leases, lease, settings, stopping
         self._over = threading.Event()
         self._renewing = threading.Lock()
+        self._may_have_published = lease.was_committing
         self.progress: Progress | None = None
         self.standing: Standing = "held"
 
@@ -54,24 +63,44 @@ class Attempt:
             return False
         return True
 
+    def may_publish(self) -> bool:
+        allowed = self.renew() and self.standing == "held"
+        if allowed and self.progress and self.progress.phase in COMMIT_PHASES:
+            self._may_have_published = True
+        return allowed
+
     def conclude(self, ending: Ending) -> None:
-        """Record the ending. Short of a result, the output has the last word: it may have been published already."""
-        if ending.result is None:
-            ending = self._after_recovery(ending)
-        while True:
+        """Record the ending. If this process stops first, the lease runs out and the reaper comes to the same one."""
+        final = ending if ending.result is not None else self._once_known(ending)
+        while final:
             try:
-                return self._leases.release(self._lease, ending)
+                return self._leases.release(self._lease, final)
             except LedgerUnavailable:
                 if self._stopping.wait(_BEAT_SECONDS):
-                    return None  # the lease runs out, and the reaper comes to the same conclusion
+                    break
+        return None
+
+    def _once_known(self, ending: Ending) -> Ending | None:
+        """The output has the last word. A job that may have published does not end while its store is silent."""
+        deadline, pause = time.monotonic() + _DOUBT_SECONDS, 0.1
+        while True:
+            found = self._after_recovery(ending)
+            in_doubt = self._may_have_published and found.unclean and found.result is None
+            if not in_doubt or time.monotonic() > deadline:
+                return found
+            if self.standing == "lost" or self._stopping.wait(pause):
+                return None
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _after_recovery(self, ending: Ending) -> Ending:
+        lease, manifest, unclean = self._lease, None, False
         try:
-            manifest = recover_output(self._lease, self._settings)
-        except ConversionError as error:
-            log.warning("Could not clean up: %s", error, extra={"job_id": self._lease.job_id})
-            return replace(ending, unclean=error.retryable)
-        except Exception:  # or the reaper would meet the same fault, and the job would never end
-            log.exception("Could not clean up.", extra={"job_id": self._lease.job_id})
-            return ending
-        return Ending(manifest.model_dump(mode="json")) if manifest else ending
+            manifest = recover_output(lease, self._settings)
+        except Exception as error:  # of any kind, or the reaper would meet it too, and the job would never end
+            is_coded = isinstance(error, ConversionError)
+            log.warning("Could not clean up: %s", error, exc_info=not is_coded, extra={"job_id": lease.job_id})
+            unclean = isinstance(error, ConversionError) and error.retryable
+            if self._may_have_published:
+                with suppress(Exception):  # a store that refuses to delete may still be read
+                    manifest = published(_target(lease, self._settings), lease.job_id)
+        return replace(Ending(manifest.model_dump(mode="json")) if manifest else ending, unclean=unclean)

@@ -10,6 +10,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import func, select, text
 
 from ckptforge import ConversionError
+from ckptforge.ledger.database import Database
 from ckptforge.ledger.leases import Ending
 from ckptforge.ledger.tables import events, jobs, labels, schema, workers
 from ckptforge.progress import Progress
@@ -60,6 +61,12 @@ def test_a_newer_ledger_is_refused(ledger):
     execute(ledger, text("UPDATE alembic_version SET version_num = '999'"))
     with refused("invalid_setting", "newer"):
         ledger.database.migrate()
+
+
+def test_a_database_that_cannot_hold_the_ledger_is_a_bad_setting(tmp_path):
+    (tmp_path / "notes.txt").write_text("not a database " * 100)
+    with refused("invalid_setting", "CKPTFORGE_DATABASE_URL"):
+        Database(f"sqlite:///{tmp_path}/notes.txt").migrate()
 
 
 def test_each_job_is_claimed_once(ledger):

@@ -2,9 +2,9 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class LedgerUnavailable(ConversionError):
 @dataclass
 class Transaction:
     connection: Connection
+    after_commit: list[Callable[[], None]] = field(default_factory=list)
 
     @cached_property
     def now(self) -> float:
@@ -62,9 +63,19 @@ class Database:
                 transaction.connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield transaction
             transaction.connection.commit()
+        for action in transaction.after_commit:
+            action()
 
     def migrate(self) -> None:
         """Bring the tables up to date. Processes that start together take turns."""
+        try:
+            self._migrate()
+        except exc.DBAPIError as error:
+            message = f"The ledger cannot be set up in CKPTFORGE_DATABASE_URL ({type(error.orig).__name__})."
+            advice = "Check the URL, and that its user may create tables."
+            raise ConversionError("invalid_setting", f"{message} {advice}") from None
+
+    def _migrate(self) -> None:
         from alembic import command, config, util
 
         setup = config.Config()

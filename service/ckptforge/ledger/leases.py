@@ -15,6 +15,7 @@ from ckptforge.progress import Progress
 from ckptforge.text import format_size
 
 Standing = Literal["held", "canceled", "lost"]
+COMMIT_PHASES = ("verifying", "publishing")
 _LONGEST_BACKOFF = 600
 _CLEAN_AGAIN_SECONDS = 30
 
@@ -26,6 +27,7 @@ class Lease:
     recipe: dict[str, Any]
     dry_run: bool
     timeout_seconds: float
+    was_committing: bool  # of the holder that it was taken from
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,8 @@ def _held(transaction: Transaction, lease: Lease) -> JobRow:
 
 
 def _lease(row: JobRow, claim: int) -> Lease:
-    return Lease(row.id, claim, row.recipe, row.request.get("dry_run", False), row.timeout_seconds)
+    dry_run = row.request.get("dry_run", False)
+    return Lease(row.id, claim, row.recipe, dry_run, row.timeout_seconds, row.phase in COMMIT_PHASES)
 
 
 def _requeue(transaction: Transaction, row: JobRow, delay: float, **values: object) -> None:

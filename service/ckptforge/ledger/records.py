@@ -1,6 +1,7 @@
 """What every change to a job shares: locking its row, logging an event, ending it, and showing it."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from sqlalchemy import func, insert, select, update
@@ -37,7 +38,7 @@ def add_event(transaction: Transaction, row: JobRow, kind: str, message: str) ->
     number = select(func.coalesce(func.max(events.c.number), 0) + 1).where(events.c.job == row.serial)
     values = {"job": row.serial, "time": transaction.now, "type": kind, "message": storable(message)}
     transaction.execute(insert(events).values(number=number.scalar_subquery(), **values))
-    log.info("%s: %s", kind, message, extra={"job_id": row.id})
+    transaction.after_commit.append(partial(log.info, "%s: %s", kind, message, extra={"job_id": row.id}))
 
 
 def end(

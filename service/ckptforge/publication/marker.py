@@ -124,5 +124,9 @@ def recover(target: Target, authority: Authority) -> Manifest | None:
     marker = Marker.find(target)
     if marker and marker.yields_to(authority):
         settle(target, marker)
+    return published(target, authority.job_id)
+
+
+def published(target: Target, job_id: str | None) -> Manifest | None:
     manifest = target.manifest()
-    return manifest if manifest and manifest.job_id == authority.job_id else None
+    return manifest if manifest and manifest.job_id == job_id else None

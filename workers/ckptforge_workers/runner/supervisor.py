@@ -39,7 +39,7 @@ def _watch(child: Child, timeout_seconds: float, attempt: Attempt, stopping: thr
         if isinstance(message, Progress):
             attempt.progress = message
         asked_to_publish |= message == MAY_PUBLISH
-        if asked_to_publish and attempt.renew() and attempt.standing == "held":
+        if asked_to_publish and attempt.may_publish():
             asked_to_publish = False
             child.pipe.send(True)
     return Ending()
