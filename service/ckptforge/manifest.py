@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ckptforge.errors import ConversionError
 from ckptforge.text import parse_json_object
@@ -16,10 +16,24 @@ def manifest_name(single_file: str | None) -> str:
     return f"{single_file}.{MANIFEST_NAME}" if single_file else MANIFEST_NAME
 
 
+def _encodable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_encodable, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
 class Record(BaseModel):
     """Keys that a later release adds are kept, not refused."""
 
     model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+    @field_validator("*")
+    @classmethod
+    def _can_be_written_as_json(cls, value: Any) -> Any:
+        """A report may quote a checkpoint's own names, and those need not be valid Unicode."""
+        return _encodable(value)
 
 
 class SourceFile(Record):

@@ -5,6 +5,7 @@ import shutil
 
 import httpx
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from ckptforge import Recipe
@@ -18,8 +19,8 @@ from tests.support.servers import free_port
 REQUEST = {"recipe": {"source": str(EXAMPLE)}}
 
 
-def run(api, output=None, **fields):
-    job = api.post("/v1/jobs", json={"recipe": {"source": str(EXAMPLE), "output": output}, **fields}).json()
+def run(api, output=None, source=EXAMPLE, **fields):
+    job = api.post("/v1/jobs", json={"recipe": {"source": str(source), "output": output}, **fields}).json()
     service = api.app.state.service
     run_next_job(service.ledger, service.settings)
     return api.get(f"/v1/jobs/{job['id']}").json()
@@ -120,6 +121,14 @@ def test_a_result_is_a_manifest_or_a_plan(api, tmp_path):
     assert ([event["type"] for event in page["data"]], page["has_more"]) == (["started"], True)
 
 
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_broken_unicode_in_a_checkpoint_breaks_neither_its_job_nor_the_list(api, tmp_path, dry_run):
+    torch.save({"weight": torch.ones(2), "note\udc80": "text"}, tmp_path / "a.pt")
+    job = run(api, source=tmp_path / "a.pt", dry_run=dry_run)
+    assert r"note\udc80" in job["result"]["warnings"][0]
+    assert api.get("/v1/jobs").json()["data"] == [job]
+
+
 def test_files_are_served_whole_and_by_range(api):
     job = run(api)
     files = f"/v1/jobs/{job['id']}/files"
@@ -136,6 +145,8 @@ def test_a_replaced_or_removed_output_is_not_served_as_the_old_one(api, tmp_path
     first, second = (run(api, {"uri": str(tmp_path / "out"), "if_exists": "replace"}) for _ in range(2))
     assert_problem(api.get(f"/v1/jobs/{first['id']}/files/config.json"), 410, "output_gone")
     assert api.get(f"/v1/jobs/{second['id']}/files/config.json").status_code == 200
+    (tmp_path / "out/ckptforge.json").write_text("something else")
+    assert_problem(api.get(f"/v1/jobs/{second['id']}/files/config.json"), 410, "output_gone")
     shutil.rmtree(tmp_path / "out")
     assert_problem(api.get(f"/v1/jobs/{second['id']}/files/config.json"), 410, "output_gone")
 

@@ -69,6 +69,10 @@ def test_tries_end_on_gone_or_when_they_run_out(ledger):
     assert Delivering(ledger, [503] * 99).until_settled() == ["retrying"] * len(RETRY_DELAYS) + ["failed"]
 
 
+def test_an_unforeseen_fault_counts_as_a_try(ledger):
+    assert Delivering(ledger, [RuntimeError(URL)]).until_settled() == ["retrying", "delivered"]
+
+
 def test_private_addresses_are_never_dialled(ledger):
     for address in (
         *("127.0.0.1", "10.1.2.3", "192.168.0.1", "169.254.1.1", "100.64.0.1", "0.0.0.0", "224.0.0.1", "192.0.0.192"),

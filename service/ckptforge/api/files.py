@@ -71,8 +71,17 @@ def _locate(service: Service, job_id: str, name: str) -> str:
     if name not in sizes and not (sizes and name == target.manifest_name):
         raise ConversionError("not_found", f"{job_id} wrote no file of that name. Its `result.files` lists them.")
     uri = target.locate(name)
-    current, entry = target.manifest(), target.store.stat(uri)
+    current, entry = _manifest_in(target), target.store.stat(uri)
     is_link = locations.scheme(uri) == "file" and Path(uri).is_symlink()
     if not (current and current.job_id == job_id and entry and entry.size == sizes.get(name, entry.size)) or is_link:
         raise ConversionError("output_gone", f"{uri} has been replaced or removed since {job_id} wrote it.")
     return uri
+
+
+def _manifest_in(target: Target) -> Manifest | None:
+    try:
+        return target.manifest()
+    except ConversionError as error:
+        if error.code in ("storage_error", "access_denied"):
+            raise
+        return None  # something else has its name now

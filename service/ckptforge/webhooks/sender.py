@@ -81,6 +81,8 @@ class Sender:
             return "failed", refusal.message
         except (httpx.HTTPError, OSError, UnicodeError) as error:
             return "retrying", f"{url.host} could not be reached ({type(error).__name__})."
+        except Exception as error:  # uncounted, the try would be repeated for ever; its text may quote the URL
+            return "retrying", f"The webhook to {url.host} could not be sent ({type(error).__name__})."
         outcome = "delivered" if 200 <= status < 300 else "failed" if status == 410 else "retrying"
         return outcome, f"{url.host} answered {status}." + (" Redirects are not followed." * (300 <= status < 400))
 
