@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptforge.client.staging import files_under
+from ckptforge.side_files import SIDE_FILE
 
-# A save may lie in any folder, so of its neighbours only those that describe a model come along.
-_BESIDE = re.compile(
-    r"""[\w.-]*(config|tokenizer|tokens|vocab|merges|template|modules|normalizer|tekken)[\w.-]*\.(json|txt|jinja)
-    | (dict\.txt|emoji\.json) | [\w.-]+\.(model(\.v\w+)?|tiktoken|spm|codes) | (?i:licen[cs]e|notice|copying).*""",
-    re.VERBOSE,
-)
 _MOST_BYTES_BESIDE = 64 * 2**20
+
+
+def _describes_model(name: str) -> bool:
+    """A save may lie in any folder, so of its neighbours only those that a job would read come along."""
+    return name == "adapter_config.json" or SIDE_FILE.fullmatch(name) is not None
 
 
 class Stamp(NamedTuple):
@@ -48,6 +48,6 @@ class Save:
             return {}
         paths = list(files_under(self.path)) if self.path.is_dir() else [self.path]
         if self.described_beside:
-            beside = (path for path in self.root.iterdir() if _BESIDE.fullmatch(path.name) and path.is_file())
+            beside = (path for path in self.root.iterdir() if _describes_model(path.name) and path.is_file())
             paths += [path for path in beside if path.stat().st_size <= _MOST_BYTES_BESIDE]
         return {path.relative_to(self.root).as_posix(): Stamp.of(path) for path in paths}

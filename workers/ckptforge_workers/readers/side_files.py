@@ -3,28 +3,18 @@
 import re
 
 from ckptforge.manifest import LineageEntry, Manifest, manifest_name
+from ckptforge.side_files import SIDE_FILE
 from ckptforge.storage import File, Folder
 from ckptforge_workers.readers.parts import refuse_broken_links
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 
-_ALLOWED = re.compile(
-    r"""(config|generation_config|quantize_config|quantization_config|hf_quant_config)\.json
-    | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|normalizer|tekken|entity_vocab|emoji)\.json
-    | vocab(-src|-tgt)?\.(json|txt) | target_vocab\.json | merges\.txt | bpe\.codes | dict\.txt
-    | [\w.-]*(tokenizer|spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model(\.v\w+)? | [\w.-]+\.(tiktoken|spm)
-    | chat_template\.(json|jinja)
-    | (processor|preprocessor|video_preprocessor|feature_extractor|audio_tokenizer)_config\.json
-    | (modules|sentence_\w+_config|config_sentence_transformers)\.json
-    | (?i:(licen[cs]e|notice|copying|use_policy)([_-][\w.-]+?)?(\.(txt|md|rst|pdf))?)""",
-    re.VERBOSE,
-)
 _SENTENCE_MODULE = re.compile(r"\d+_\w+")  # 1_Pooling, 2_Dense
 _IN_SUBFOLDER = re.compile(r"config\.json|model\.safetensors|pytorch_model\.bin|[\w.-]+\.jinja")
 
 
 def find_side_files(folder: Folder) -> dict[str, File]:
-    refuse_broken_links(folder, _ALLOWED.fullmatch)
-    found = {name: folder.file(name) for name in folder.file_names if _ALLOWED.fullmatch(name)}
+    refuse_broken_links(folder, SIDE_FILE.fullmatch)
+    found = {name: folder.file(name) for name in folder.file_names if SIDE_FILE.fullmatch(name)}
     for name in folder.folder_names:
         wanted = name == "additional_chat_templates" or ("modules.json" in found and _SENTENCE_MODULE.fullmatch(name))
         if wanted and (inner := folder.folder(name)):

@@ -1,0 +1,17 @@
+"""The names of the files that describe a model. Training state, adapters and code are not among them."""
+
+import re
+
+SIDE_FILE = re.compile(
+    r"""(config|generation_config|quantize_config|quantization_config|hf_quant_config)\.json
+    | (tokenizer|tokenizer_config|special_tokens_map|added_tokens|normalizer|tekken|entity_vocab|emoji)\.json
+    | vocab(-src|-tgt)?\.(json|txt) | target_vocab\.json | merges\.txt | bpe\.codes | dict\.txt
+    | (word_shape|word_pronunciation|byte_maps)\.json | prophetnet\.tokenizer
+    | [\w.-]*(tokenizer|spiece|sentencepiece|spm|tiktoken)[\w.-]*\.model(\.v\w+)? | [\w.-]+\.(tiktoken|spm)
+    | chat_template\.(json|jinja)
+    | (processor|preprocessor|video_preprocessor|feature_extractor|audio_tokenizer)_config\.json
+    | (modules|sentence_\w+_config|config_sentence_transformers)\.json
+    | (?i:(?!adapter_)([\w -]+[ _-])?(licen[cs]es?|notices?|copying|use_policy)([ _-]([\w -]|\.\d)+)?
+        (\.(txt|md|rst|pdf|apache|mit|bsd|model))?)""",
+    re.VERBOSE,
+)
