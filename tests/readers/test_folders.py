@@ -225,3 +225,20 @@ def test_a_broken_config_gets_its_cause(tmp_path, data, words):
     (save_model(tmp_path, weights()) / "config.json").write_bytes(data)
     with refused("corrupt_checkpoint", "config.json", words):
         plan({"source": tmp_path})
+
+
+def test_a_folders_only_checkpoint_is_found_by_its_content(tmp_path):
+    save(tmp_path / "model_best.pth.tar", weights())
+    save(tmp_path / "optimizer.pt", weights(1))
+    (tmp_path / "NOTES").write_text("a good run")
+    assert_identical(load(tmp_path), weights())
+    save(tmp_path / "LAST.PT", weights(1))
+    with refused("ambiguous_input", "LAST.PT", "model_best.pth.tar"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "mention"), [("m.pt", "neither"), ("latest", "folder"), (".metadata", "folder")])
+def test_a_short_text_is_not_taken_for_a_truncated_checkpoint(name, mention, tmp_path):
+    (tmp_path / name).write_text("global_step3\n")
+    with refused("unsupported_format", mention):
+        load(tmp_path / name)

@@ -107,3 +107,14 @@ def test_deepspeed_model_states_that_hold_the_whole_module(tmp_path):
     path = save(tmp_path / "mp_rank_00_model_states.pt", {"module": weights(), "ds_version": "1", "mp_world_size": 1})
     with pytest.warns(UserWarning, match="training precision"):
         assert_identical(load(path), weights())
+
+
+@pytest.mark.parametrize("prompts", [[torch.ones(2, 3)], {0: torch.ones(2, 3)}])
+def test_numbered_weights_beside_the_state_dict_are_pointed_out(prompts, tmp_path):
+    with pytest.warns(UserWarning, match="prompts"):
+        assert_identical(load(save(tmp_path / "m.pt", {"net": weights(), "prompts": prompts})), weights())
+
+
+def test_load_warns_of_stored_nan(tmp_path):
+    with pytest.warns(UserWarning, match="NaN or infinity, as in the source, is in gain"):
+        assert load(save(tmp_path / "m.pt", {"gain": torch.tensor([1, torch.nan])}))["gain"][1].isnan()

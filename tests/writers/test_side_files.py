@@ -24,6 +24,19 @@ def test_the_config_names_the_dtype_that_holds_most_bytes(tmp_path):
     assert run.config == {"dtype": "bfloat16", "text_config": {"torch_dtype": "bfloat16"}, **others}
 
 
+def test_a_models_null_dtype_is_filled_in(tmp_path):
+    config = {"dtype": None, "text_config": {"model_type": "llama", "torch_dtype": None}, "cache": {"dtype": None}}
+    got = Run(model_with(tmp_path, config)).config
+    assert (got["dtype"], got["text_config"]["torch_dtype"], got["cache"]["dtype"]) == ("float32", "float32", None)
+
+
+def test_the_bases_template_file_does_not_hide_the_sources_template(tmp_path):
+    base = model_with(tmp_path / "base", {}, {"chat_template.jinja": "old"})
+    source = model_with(tmp_path, {}, {"tokenizer_config.json": '{"chat_template": "new"}'})
+    convert({"source": {"uri": source, "base": base}, "output": {"uri": tmp_path / "out"}})
+    assert "chat_template.jinja" not in contents(tmp_path / "out")
+
+
 def test_mixed_dtypes_that_nobody_chose_are_pointed_out(tmp_path):
     source = save_model(tmp_path / "in", {"a": torch.ones(2), "b": torch.ones(2).half()})
     assert "mixes float16 and float32" in Run(source).warnings
@@ -32,7 +45,9 @@ def test_mixed_dtypes_that_nobody_chose_are_pointed_out(tmp_path):
 
 def test_side_files_are_copied_byte_for_byte_and_training_state_is_not(tmp_path):
     wanted = {"config.json": b'{ "dtype":"float32" }', "tokenizer.model": b"\0\xff", "merges.txt": b"", "LICENSE": b"x"}
+    wanted |= dict.fromkeys(["MODEL_LICENSE", "LICENSE-APACHE-2.0.txt", "Model License Agreement.pdf"], b"x")
     unwanted = {"trainer_state.json": "{}", "adapter_config.json": "{}", "notes.txt": "x"}
+    unwanted |= dict.fromkeys(["license_check.py", "notice_run.log"], "x")
     written = contents(Run(model_with(tmp_path, None, wanted | unwanted)).folder)
     assert written.keys() == {*wanted, "model.safetensors", "ckptforge.json"}
     assert {name: written[name] for name in wanted} == wanted

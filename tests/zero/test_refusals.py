@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.checks import assert_identical, refused
+from tests.support.checks import assert_identical, refused, save_model
 from tests.support.synthetic_zero import write_zero
 from tests.zero.kit import copy_of, edited, live_weights, opened, random_tensors, read
 
@@ -179,3 +179,42 @@ def test_lora_factors_alone_betray_exclusion_at_stage_1(tmp_path):
         read(write_zero(tmp_path / "excluded", factors, 1, 2))
     layer = {"fc.base_layer.weight": FROZEN["frozen.weight"]}
     assert len(read(write_zero(tmp_path / "whole", factors, 1, 2, frozen=layer))) == 3
+
+
+@pytest.mark.parametrize(("name", "stage"), [("stage2", 2), ("stage1-bf16-optimizer", 1)])
+def test_exclusion_is_noticed_when_only_the_configs_path_was_saved(name, stage, tmp_path):
+    folder, tag = copy_of(name, tmp_path)
+    with edited(tag / "mp_rank_00_model_states.pt") as states:
+        states.update(ds_config="configs/zero.json", frozen_param_shapes=None)
+    origin = opened(folder).origin
+    assert (origin.facts["stage"], origin.frozen_excluded) == (stage, stage == 2)
+
+
+def test_model_states_that_are_not_the_masters_rounded(tmp_path):
+    tag = write_zero(tmp_path / "run", TENSORS, 2, 2, step=3)
+    for step in (3, 1):
+        write_zero(tmp_path / str(step), {name: -item for name, item in TENSORS.items()}, 2, 2, step=step)
+    shutil.copy(tmp_path / "3/global_step3/mp_rank_00_model_states.pt", tag)  # as if an EMA had been swapped in
+    assert_identical(read(tag), TENSORS)
+    assert "weights: module" in opened(tag).origin.warnings[0]
+    shutil.copy(tmp_path / "1/global_step1/mp_rank_00_model_states.pt", tag)
+    with refused("corrupt_checkpoint", "mp_rank_00_model_states.pt is from step 1", "step 3"):
+        read(tag)
+
+
+def test_a_fresh_optimizer_may_count_fewer_steps(tmp_path):
+    tag = write_zero(tmp_path, TENSORS, 2, 2)
+    with edited(tag / "mp_rank_00_model_states.pt") as states:
+        states["global_steps"] = 500
+    assert opened(tag).origin.warnings == ()
+
+
+def test_a_key_is_not_passed_over(tmp_path):
+    with refused("tensor_not_found", "'ema'"):
+        read(write_zero(tmp_path, TENSORS, 2, 2), key="ema")
+
+
+def test_weights_that_were_exported_without_gathering(tmp_path):
+    placeholders = {"a.weight": torch.empty(0), "b.weight": torch.empty(0), "norm.weight": torch.ones(2)}
+    with refused("incomplete_checkpoint", "empty", "a.weight"):
+        read(save_model(tmp_path, placeholders))

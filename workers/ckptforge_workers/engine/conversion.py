@@ -16,7 +16,7 @@ from ckptforge.publication.target import Target
 from ckptforge.recipe import Recipe
 from ckptforge.recipe.output import format_of_single_file
 from ckptforge.storage import Storage
-from ckptforge.text import format_size, listing
+from ckptforge.text import format_size
 from ckptforge_workers.engine.preparation import Preparation
 from ckptforge_workers.engine.runtime import choose_device, peak_memory
 from ckptforge_workers.engine.verification import require_checkable, verify_stored
@@ -94,8 +94,7 @@ class Conversion:
             publication.open(self._sizing.upload_memory)
             self._report("writing")
             written = Pipeline(self._sizing, rounder, self._count_written).write(self._files, publication.uploads)
-            if rounder.stored_non_finite:
-                warn(f"NaN or infinity, as in the source, is in {listing(sorted(rounder.stored_non_finite))}.")
+            rounder.warn_of_stored_non_finite()
             self._prepared.after_write()
             self._report("publishing")
 

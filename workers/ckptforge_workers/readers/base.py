@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
-from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.checkpoint import Checkpoint, SideFile
 from ckptforge_workers.heads import EMBEDDING_NAME, HEAD_NAME
 from ckptforge_workers.naming import is_adapter_tensor, match_names, respell, unwrap
 from ckptforge_workers.tensors import LazyTensor
@@ -14,13 +14,24 @@ Tensors = Mapping[str, LazyTensor]
 
 
 def require_whole(checkpoint: Checkpoint, *, adapter_will_do: bool) -> None:
-    """Refuse a checkpoint that lacks its frozen tensors, unless they are not wanted."""
+    """Refuse a checkpoint that has placeholders for weights, or lacks frozen tensors that are wanted."""
     origin = checkpoint.origin
+    _refuse_placeholders(checkpoint)
     if not origin.frozen_excluded or origin.source.trainable_only:
         return
     if not (adapter_will_do and any(map(is_adapter_tensor, checkpoint.tensors))):
         message = f"{origin.source.uri} was saved without its frozen tensors (exclude_frozen_parameters)."
         advice = "Give the model that training started from as `base`, or set `trainable_only` to do without them."
+        raise ConversionError("incomplete_checkpoint", f"{message} {advice}")
+
+
+def _refuse_placeholders(checkpoint: Checkpoint) -> None:
+    """ZeRO-3 and FSDP leave shape [0] where a parameter was. One such weight may be a model's own marker."""
+    empty = [name for name, tensor in checkpoint.tensors.items() if tensor.shape == (0,) and name.endswith(".weight")]
+    if len(empty) > 1:
+        uri, names = checkpoint.origin.source.uri, listing(empty, 2)
+        message = f"{uri} has empty tensors, as when ZeRO-3 weights are saved without gathering: {names}."
+        advice = "Convert the DeepSpeed checkpoint, which is the folder with `latest` and the rank files."
         raise ConversionError("incomplete_checkpoint", f"{message} {advice}")
 
 
@@ -30,7 +41,7 @@ def with_base(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
     matched = {name: tensor for name, tensor in respelled.items() if name in base.tensors}
     own = _spelled_like_the_matched(respelled, unmatched, checkpoint.tensors, matched)
     lineage = (*base.lineage, *(entry for entry in checkpoint.lineage if entry not in base.lineage))
-    joined = Checkpoint({**base.tensors, **own}, checkpoint.origin, {**base.files, **checkpoint.files}, lineage)
+    joined = Checkpoint({**base.tensors, **own}, checkpoint.origin, _joined_files(checkpoint, base), lineage)
 
     ties = [*base.ties(), *_ties_in_config(joined)]
     known = {name for names in ties for name in names} | base.tensors.keys()
@@ -58,6 +69,14 @@ def with_base(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
         warnings=(*checkpoint.origin.warnings, *base.origin.warnings, *warnings),
     )
     return replace(joined, tensors={**joined.tensors, **followers}, origin=origin)
+
+
+def _joined_files(checkpoint: Checkpoint, base: Checkpoint) -> dict[str, SideFile]:
+    given = dict(base.files)
+    # Loaders prefer a template file to one in tokenizer_config.json, so the base's would hide the checkpoint's.
+    if "chat_template.jinja" in given and (checkpoint.json("tokenizer_config.json") or {}).get("chat_template"):
+        del given["chat_template.jinja"]
+    return {**given, **checkpoint.files}
 
 
 def _spelled_like_the_matched(own: Tensors, unmatched: list[str], stored: Tensors, matched: Tensors) -> Tensors:

@@ -9,6 +9,7 @@ from ckptforge.manifest import manifest_name
 from ckptforge.recipe.source import Source
 from ckptforge.storage import File, Folder
 from ckptforge.text import listing
+from ckptforge_workers.readers.sniffing import is_checkpoint
 
 SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 _GIVE_FOLDER = "Give the folder that holds all of them as the source"
@@ -27,6 +28,8 @@ def refuse_part(file: File, folder: Folder | None) -> None:
     for pattern, (code, advice) in _PART_NAMES.items():
         if re.fullmatch(pattern, file.name):
             raise _part(code, file, advice)
+    if file.name in (".metadata", "latest", "latest_universal") and not is_checkpoint(file):
+        raise _part("unsupported_format", file, _GIVE_FOLDER)
     shard = SHARD_NAME.fullmatch(file.name)
     if shard and (int(shard["number"]), int(shard["count"])) != (1, 1):
         message = f"{file.uri} is one shard of {int(shard['count'])}, so it holds only part of a model."

@@ -30,12 +30,22 @@ def sniff(file: File) -> FileKind:
         return "legacy"
     if head.startswith(_LFS_POINTER):
         raise _lfs_pointer(file)
-    if len(head) < 16 or not any(head):
+    is_text = bool(head.strip()) and head.isascii() and head.decode().strip().isprintable()
+    if (len(head) < 16 and not is_text) or not any(head):
         state = "is empty" if not head else "is cut short" if any(head) else "starts with zeros"
         raise ConversionError("corrupt_checkpoint", f"{file.uri} {state}, as after an unfinished copy. Copy it again.")
     known = (what for start, what in _OTHER_FORMATS.items() if head.startswith(start))
     what = next(known, "neither a torch.save nor a safetensors file")
     raise ConversionError("unsupported_format", f"{file.uri} is {what}.")
+
+
+def is_checkpoint(file: File) -> bool:
+    try:
+        return bool(sniff(file))
+    except ConversionError as error:
+        if error.code not in ("unsupported_format", "corrupt_checkpoint", "incomplete_checkpoint"):
+            raise
+        return False
 
 
 def refuse_lfs_pointer(file: File) -> None:

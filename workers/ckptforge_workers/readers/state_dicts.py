@@ -50,6 +50,9 @@ def find_state_dict(root: Any, key: str | None, where: str) -> StateDict:
     if guessed and key != TOP_LEVEL:  # what was taken for bookkeeping might be a learned scalar
         found.skipped += [_text(name) for name, value in _items(root) if _is_tensor(value)]
         found.skipped += [path for path in candidates if path != TOP_LEVEL and not f"{path}.".startswith(f"{key}.")]
+        # Lists and numbered dicts of tensors are no candidates, and could be weights all the same.
+        met = {path.partition(".")[0] for path in (key, *found.skipped)}
+        found.skipped += [name for name in search.holders_of_weights(root) if name.partition(".")[0] not in met]
     return found
 
 
@@ -128,6 +131,10 @@ class _Search:
                 raise ConversionError("unsupported_feature", f"{message} Save them as plain tensors.")
             else:
                 self.collect(value, f"{name}.", found, depth + 1)
+
+    def holders_of_weights(self, container: Any) -> list[str]:
+        plain = {id(item): (name, item) for name, item in _items(container) if isinstance(item, dict | list | tuple)}
+        return [_text(name) for name, item in plain.values() if _is_model(item)]
 
     def _has_weights(self, value: Any, depth: int) -> bool:
         if _is_tensor(value) or not isinstance(value, _CONTAINERS):

@@ -10,8 +10,10 @@ from ckptforge.storage import File, Folder
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.readers import parts, shards
+from ckptforge_workers.readers.dcp import ACCELERATE_FOLDER
+from ckptforge_workers.readers.runs import saves_in
 from ckptforge_workers.readers.safetensors_file import read_safetensors
-from ckptforge_workers.readers.sniffing import sniff
+from ckptforge_workers.readers.sniffing import is_checkpoint, sniff
 from ckptforge_workers.readers.state_dicts import TOP_LEVEL, find_state_dict
 from ckptforge_workers.readers.torch_file import TorchFile
 
@@ -25,6 +27,8 @@ _STANDARD_NAMES = (
 _ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\.\w+")
+_NOT_WEIGHTS = re.compile(rf"\..*|.*\.(json|txt|md|py|ya?ml|log|zip|npz)|{_TRAINING_STATE.pattern}")
+_MOST_SNIFFED = 32
 _FACTS = {"global_step": "step", "global_steps": "step", "step": "step", "epoch": "epoch"}
 
 
@@ -64,7 +68,15 @@ def _weight_names(folder: Folder) -> list[str]:
     indexes = [name for name in present if name.endswith(shards.INDEX_SUFFIX)]
     numbered = [name for name in present if parts.SHARD_NAME.fullmatch(name)]
     adapters = [name for name in _ADAPTER_NAMES if name in present]
-    return indexes or numbered or adapters[:1] or present
+    return indexes or numbered or adapters[:1] or present or _unusually_named(folder)
+
+
+def _unusually_named(folder: Folder) -> list[str]:
+    """Such as model_best.pth.tar. A run's folder may hold any file beside its saves, so there none counts."""
+    names = [name for name in folder.file_names if not _NOT_WEIGHTS.fullmatch(name)]
+    if saves_in(folder) or ACCELERATE_FOLDER in folder.folder_names or len(names) > _MOST_SNIFFED:
+        return []
+    return [name for name in names if (file := folder.file(name)) and is_checkpoint(file)]
 
 
 def _holds_weights(name: str) -> bool:

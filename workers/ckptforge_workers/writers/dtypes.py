@@ -64,5 +64,7 @@ def _set_dtype(config: dict[str, Any], name: str) -> None:
     sections = [config]
     while sections:
         section = sections.pop()
-        section.update({key: name for key in ("dtype", "torch_dtype") if _names_a_float(section.get(key))})
+        unset = name if section is config or "model_type" in section else None  # a model's null is filled in
+        keys = [key for key in ("dtype", "torch_dtype") if key in section and _names_a_float(section[key] or unset)]
+        section.update(dict.fromkeys(keys, name))
         sections += [item for key, item in section.items() if isinstance(item, dict) and "quantiz" not in key]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ckptforge.errors import ConversionError
+from ckptforge.text import listing
 from ckptforge_workers.tensors import CPU, dtype_name
 from ckptforge_workers.tensors.dtypes import is_packed
 from ckptforge_workers.tensors.lazy import Reading
@@ -34,6 +35,10 @@ class Rounder:
             self._compute(piece, reading, target)
         if tensor.is_float and not all_finite(target):
             self._judge(piece.name, reading, target)
+
+    def warn_of_stored_non_finite(self) -> None:
+        if self.stored_non_finite:
+            self._warn(f"NaN or infinity, as in the source, is in {listing(sorted(self.stored_non_finite))}.")
 
     def _compute(self, piece: Values, reading: Reading, target: torch.Tensor) -> None:
         device = self.device

@@ -33,7 +33,7 @@ def read_frozen(files: TagFiles, first: ModelStates, part: int, wanted: bool) ->
         layout = _layout(file) or file
         with turns.setdefault(layout, threading.Lock()):
             if layout not in known:
-                known[layout] = checked_offsets(first if file.uri == first.file.uri else ModelStates(file, True))
+                known[layout] = checked_offsets(first if file.uri == first.file.uri else ModelStates(file, files))
             return file, known[layout]
 
     def checked_offsets(states: ModelStates) -> Sequence[int]:

@@ -56,6 +56,13 @@ class RankFiles:
                 masters |= dict(zip(names, tensors.values(), strict=True))
         return masters
 
+    def require_step_of(self, states: ModelStates) -> None:
+        """Not a rule by itself: a run that was resumed with a fresh optimizer counts fewer steps."""
+        skipped = states.root["skipped_steps"].value
+        taken = states.step - (skipped if isinstance(skipped, int) else 0)
+        if self._first and self._first.step not in (0, taken):
+            raise different_steps(states.file, states.step, self._first.file, self._first.step)
+
     def _require_one_save(self, ranks: list[_Rank]) -> None:
         first = self._first = self._first or ranks[0]
         for rank in ranks:
@@ -74,7 +81,8 @@ class RankFiles:
             raise not_one_save(f"{finding}, where {states.file.name} lists {len(states.groups)}.")
         counts = self._counts(optimizer["partition_count"], states)
         # With round-robin gradients, some releases record the slices in an order that is not the stored one.
-        trusted = not states.zero_config["round_robin_gradients"].value
+        # With no config to tell, experts need the record all the same: nothing else shows the order of their ranks.
+        trusted = not states.zero_config["round_robin_gradients"].value and (states.has_config or self._experts.tensors)
         records = dict(enumerate(optimizer["param_slice_mappings"].elements())) if trusted else {}
         partitions = [Partition(values.flat(), _first_slice(records.get(at))) for at, values in enumerate(stored)]
         if not all(partition.values.is_float for partition in partitions):

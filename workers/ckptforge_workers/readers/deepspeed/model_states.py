@@ -3,18 +3,20 @@
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
 from ckptforge_workers.readers.deepspeed.fields import Field, Shapes, Tensors
-from ckptforge_workers.readers.deepspeed.files import not_one_save
+from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
+from ckptforge_workers.readers.pickles import Stub
 from ckptforge_workers.readers.state_dicts import bind_tensors
 from ckptforge_workers.readers.torch_file import TorchFile
 
 
 class ModelStates:
-    def __init__(self, file: File, stage3: bool) -> None:
+    def __init__(self, file: File, files: TagFiles) -> None:
         self.file = file
         self.root = root = Field.root(TorchFile(file))
         self.world = root["dp_world_size"].count(1)
         self.parts = root["mp_world_size"].count(1)  # pipeline stages, or tensor-parallel ranks
         self.step = root["global_steps"].count()
+        self.has_config = isinstance(root["ds_config"].value, dict)  # older releases may save only the config's path
         self.zero_config = root["ds_config"]["zero_optimization"]
         if isinstance(root["param_shapes"].value, dict):
             raise self.too_old()
@@ -25,7 +27,7 @@ class ModelStates:
         self.frozen = root["frozen_param_shapes"].shapes()
         self.buffers = {name.text() for name in root["buffer_names"].elements()}
         self.aliases = self._aliases(root["shared_params"])
-        self.stage = 3 if stage3 else self._stage_below_3()
+        self.stage = 3 if files.stage3 else self._stage_below_3(files)
         # An empty dict says that nothing was frozen, and old releases have no such key.
         self.marked_excluded = self.stage >= 2 and root.value.get("frozen_param_shapes", {}) is None
 
@@ -38,11 +40,18 @@ class ModelStates:
             raise shared.damaged("pairs of names")
         return {pair[0]: pair[1] for pair in pairs}
 
-    def _stage_below_3(self) -> int:
-        stage = self.zero_config["stage"].value
+    def _stage_below_3(self, files: TagFiles) -> int:
+        stage = self.zero_config["stage"].value if self.has_config else self._stage_without_config(files)
         if stage in (3, "3"):
             raise not_one_save(f"{self.file.uri} is from stage 3, but is not named after a rank.")
         return int(stage) if stage in (0, 1, 2, "0", "1", "2") else int(bool(self.groups))
+
+    def _stage_without_config(self, files: TagFiles) -> object:
+        if self.root["frozen_param_shapes"]:
+            return 2
+        name = next(iter(files.numbered["rank_optim"].values()), None)
+        stage = Field.root(TorchFile(files.open(name)))["optimizer_state_dict"]["zero_stage"].value if name else None
+        return next(iter(stage.args), None) if isinstance(stage, Stub) else stage
 
     def too_old(self) -> ConversionError:
         message = f"{self.file.uri} has no list of its parameters' shapes, as in the earliest releases of DeepSpeed."

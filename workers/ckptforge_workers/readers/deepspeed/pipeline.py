@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
 from ckptforge_workers.readers.deepspeed.fields import Field, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates, read_tensors
+from ckptforge_workers.readers.deepspeed.samples import same_values
 from ckptforge_workers.readers.parallel import in_parallel
 from ckptforge_workers.readers.torch_file import TorchFile
-from ckptforge_workers.tensors import LazyTensor
 
 _TIED = "tied_modules."
-_SAMPLE = 256
 
 
 def read_layers(
@@ -63,16 +60,8 @@ def _copies_of(prefix: str, stages: Sequence[ModelStates], layers: dict[str, Ten
         return []
     name = max(shapes, key=lambda name: layers[alike[0]][name].numel)
     reference = masters.get(prefix + name)
-    copies = [number for number in alike if _same_values(reference or layers[alike[0]][name], layers[number][name])]
+    copies = [number for number in alike if same_values(reference or layers[alike[0]][name], layers[number][name])]
     if reference is None and copies != alike:
         message = f"Layers {listing(alike)} all look like {prefix[:-1]}, and only the master weights tell which is."
         raise ConversionError("ambiguous_input", f"{message} Leave `weights` out.")
     return copies
-
-
-def _same_values(exact: LazyTensor, rounded: LazyTensor) -> bool:
-    if exact.numel != rounded.numel or not (exact.is_float and rounded.is_float):
-        return False
-    start = exact.numel // 2  # the first row is often a padding token's zeros
-    ours, theirs = (tensor.read(start, min(start + _SAMPLE, exact.numel)) for tensor in (exact, rounded))
-    return torch.allclose(ours.to(theirs.dtype).double(), theirs.double(), rtol=0, atol=0, equal_nan=True)

@@ -19,6 +19,7 @@ from ckptforge_workers.readers.deepspeed.masters import RankFiles
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates, read_tensors
 from ckptforge_workers.readers.deepspeed.pipeline import read_layers
 from ckptforge_workers.readers.deepspeed.refusals import require_known_layout
+from ckptforge_workers.readers.deepspeed.samples import unlike_their_masters
 from ckptforge_workers.readers.deepspeed.tensor_parallel import join_shards, require_record
 from ckptforge_workers.readers.deepspeed.universal import UniversalFiles
 
@@ -29,13 +30,13 @@ class Save:
     def __init__(self, folder: Folder, source: Source) -> None:
         self._source = source
         self._files = files = TagFiles(folder)
-        self._first = first = ModelStates(files.model_states(0), files.stage3)
+        self._first = first = ModelStates(files.model_states(0), files)
         require_known_layout(files, first)
         self._pipeline = not first.root["module"]
         self._sharded = first.parts > 1 and not self._pipeline
         if self._sharded:
             require_record(files, first)
-        self._parts = [first, *(ModelStates(files.model_states(part), files.stage3) for part in range(1, first.parts))]
+        self._parts = [first, *(ModelStates(files.model_states(part), files) for part in range(1, first.parts))]
         for states in self._parts:
             states.require_same_save(first)
         self._skipped: list[str] = []
@@ -87,7 +88,7 @@ class Save:
                 stored = {name: rounded(item, dtypes.get(name, self._trained_dtype)) for name, item in stored.items()}
             stored |= read_frozen(self._files, states, part, wanted=not self._trainable_only)
         elif not (self._sharded and self._files.universal):
-            require_module_shapes(module, stored, self._files.uri)
+            self._compare(states, module, stored)
         if unnamed := [name for name in stored if name not in module]:
             finding = f"The optimizer trained {listing(unnamed)}, which the module's state dict omits or renames."
             self._warnings.append(f"{finding} They are kept under the optimizer's names.")
@@ -99,10 +100,19 @@ class Save:
             masters = self._masters(stage) | masters  # stages share only tied modules
         module = read_layers(self._files, self._parts, masters, self._skipped, self._warnings)
         self._note_dtype(module)
-        require_module_shapes(module, masters, self._files.uri)
+        self._compare(self._first, module, masters)
         model = assemble(self._parts, module, masters, self._first.aliases, self._trainable_only)
         model.unsaved += sorted(name for states in self._parts for name in states.buffers if name not in module)
         return model
+
+    def _compare(self, states: ModelStates, module: Tensors, masters: Tensors) -> None:
+        require_module_shapes(module, masters, self._files.uri)
+        if unlike := unlike_their_masters(module, masters, self._files.folder):
+            if isinstance(self._optimizer, RankFiles):
+                self._optimizer.require_step_of(states)
+            finding = f"The master weights, which are used, differ from the module's in {listing(unlike, 3)}."
+            causes = "Either the files are of different saves, or the run changed the module directly, as for an EMA"
+            self._warnings.append(f"{finding} {causes}; `weights: module` gives those values.")
 
     def _note_dtype(self, module: Tensors) -> None:
         parameters = (tensor for name, tensor in module.items() if name not in self._first.buffers)
