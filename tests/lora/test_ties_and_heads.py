@@ -35,11 +35,19 @@ TIED = {  # the adapter, and whether the tie survives it
     "token mapping": ({"trainable_token_indices": {"embed_tokens": [40, 7]}}, True),
     "other tokens": ({"trainable_token_indices": {"embed_tokens": [40, 7], "lm_head": [8]}}, False),
     "head's tokens": ({"trainable_token_indices": {"lm_head": [8]}}, False),
+    "PiSSA on the head": ({"targets": ["lm_head"], "init_lora_weights": "pissa"}, False),
+    "OLoRA on the head, no copy": ({"targets": ["lm_head"], "init_lora_weights": "olora", "saving": NO_COPIES}, False),
     "grown": ({"vocab": 100}, True),
     "shrunk": ({"vocab": 92}, True),
     "grown, with tokens": ({"vocab": 100, "trainable_token_indices": [97, 98]}, True),
     "grown, with factors": ({"vocab": 100, "targets": ["embed_tokens"]}, False),
 }
+
+
+def bart():
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 8}
+    halves = {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in sizes.items()}
+    return hf.BartForConditionalGeneration(hf.BartConfig(d_model=32, **halves, **TOKENS))
 
 
 @pytest.mark.parametrize("case", TIED)
@@ -62,8 +70,10 @@ def test_tied_model(tmp_path, case):
         (lambda: hf.BertForMaskedLM(hf.BertConfig(**SIZES, **TOKENS)), "word_embeddings", PROMPT),
         (lambda: hf.RobertaForMaskedLM(hf.RobertaConfig(**SIZES, **TOKENS)), "word_embeddings", PROMPT),
         (lambda: llava(tie_word_embeddings=True), "embed_tokens", image_and_prompt()),
+        (lambda: hf.OpenAIGPTLMHeadModel(hf.OpenAIGPTConfig(**SIZES, **TOKENS)), "tokens_embed", PROMPT),
+        (bart, "embed_tokens", PROMPT),
     ],
-    ids=["gpt2", "gpt_neox", "bert", "roberta", "llava"],
+    ids=["gpt2", "gpt_neox", "bert", "roberta", "llava", "openai-gpt", "bart"],
 )
 def test_the_untied_head_gets_its_familys_name(tmp_path, build, target, inputs):
     Run.of(tmp_path, build(), [target]).check(inputs=inputs)
@@ -88,7 +98,7 @@ def test_the_name_of_an_unknown_head_is_not_guessed(tmp_path):
         run.convert()
 
 
-def test_an_encoder_decoder_is_never_untied(tmp_path):
+def test_t5_is_never_untied(tmp_path):
     model = hf.T5ForConditionalGeneration(hf.T5Config(d_model=32, d_kv=8, d_ff=40, num_layers=1, **TOKENS))
     with refused("unsupported_feature", "lm_head.weight", "untie"):
         Run.of(tmp_path, model, ["lm_head"]).convert()
@@ -101,6 +111,17 @@ def test_grown_vocabulary(tmp_path, options):
     run = Run.of(tmp_path, llama(), vocab=104, **options)
     run.check()
     assert run.config["vocab_size"] == 104
+
+
+@pytest.mark.parametrize("options", [{"vocab": 100}, {"bias": "all"}])
+def test_berts_head_bias_stays_under_its_stored_name(tmp_path, options):
+    run = Run.of(tmp_path, hf.BertForMaskedLM(hf.BertConfig(**SIZES, **TOKENS)), ["query"], **options)
+    run.check()
+    assert read_model(run.output).keys() == read_model(run.base).keys()
+
+
+def test_barts_constant_bias_grows_with_the_vocabulary(tmp_path):
+    Run.of(tmp_path, bart(), vocab=100).check()
 
 
 def test_a_grown_embedding_without_its_head_needs_resize_vocab(tmp_path):
@@ -130,7 +151,12 @@ def test_classifier_head(tmp_path, build, task, model_class):
 
 def test_the_adapters_tokenizer_wins(run):
     for folder, files in {
-        run.base: {"tokenizer.json": "{}", "merges.txt": "a b", "chat_template.jinja": "old"},
+        run.base: {
+            "tokenizer.json": "{}",
+            "merges.txt": "a b",
+            "chat_template.jinja": "old",
+            "special_tokens_map.json": "{}",
+        },
         run.adapter: {
             "tokenizer.json": '{"a": 1}',
             "merges.txt": "a b",
@@ -140,6 +166,7 @@ def test_the_adapters_tokenizer_wins(run):
         for name, text in files.items():
             (folder / name).write_text(text)
     (warning,) = run.convert().warnings
-    assert warning.endswith("chat_template.jinja, tokenizer.json.")
+    assert warning.endswith("chat_template.jinja, special_tokens_map.json, tokenizer.json.")
     assert (run.output / "tokenizer.json").read_text() == '{"a": 1}'
     assert not (run.output / "chat_template.jinja").exists()
+    assert not (run.output / "special_tokens_map.json").exists()

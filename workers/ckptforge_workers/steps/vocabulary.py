@@ -66,7 +66,9 @@ def resize_vocab(checkpoint: Checkpoint, step: ResizeVocab, context: StepContext
     resized = [name for name, tensor in tensors.items() if tensor in first_names]
     if left := [name for name, tensor in tensors.items() if tensor.shape[:1] == (old,) and tensor not in first_names]:
         context.warn(f"Left as they are, having {old} rows but no embedding's or head's name: {listing(left)}.")
-    checkpoint = checkpoint.with_changed(resized, lambda tensor: _resized(first_names[tensor], tensor, new, step.init))
+    checkpoint = checkpoint.with_changed(
+        resized, lambda tensor: resized_tokens(first_names[tensor], tensor, new, step.init)
+    )
     return _with_vocab_size(checkpoint, old, new)
 
 
@@ -85,10 +87,10 @@ def _present_size(checkpoint: Checkpoint, rows: Mapping[str, int]) -> int:
     return stated or max(rows.values())
 
 
-def _resized(name: str, tensor: LazyTensor, size: int, init: str) -> LazyTensor:
+def resized_tokens(name: str, tensor: LazyTensor, size: int, init: str) -> LazyTensor:
     require_plain_float(name, tensor)
     if name.endswith("final_logits_bias") and tensor.ndim > 1:
-        return reshape(_resized(name, reshape(tensor, (tensor.numel,)), size, init), (1, size))
+        return reshape(resized_tokens(name, reshape(tensor, (tensor.numel,)), size, init), (1, size))
     if size < tensor.shape[0]:
         return narrow(tensor, 0, 0, size)
     shape = (size - tensor.shape[0], *tensor.shape[1:])

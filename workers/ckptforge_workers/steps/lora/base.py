@@ -20,9 +20,12 @@ _HEADS = {
     "electra": "generator_lm_head.weight",
     "modernbert": "decoder.weight",
     "whisper": "proj_out.weight",
+    "xlnet": "lm_loss.weight",
     "biogpt": "output_projection.weight",
 }
 HEAD_BY_TYPE = {model_type: head for types, head in _HEADS.items() for model_type in types.split()}
+# Encoder-decoders in which tie_word_embeddings decides nothing but the ties. In T5 it also scales the logits.
+UNTIED_BY_CONFIG = frozenset(("bart", "mbart", "m2m_100", "pegasus", "whisper"))
 _OTHER_TOWER = re.compile(r"vision|visual|audio|image")
 
 
@@ -35,16 +38,26 @@ class Base:
         self.tensors: dict[str, LazyTensor] = dict(checkpoint.tensors)
         for name in self.tied:
             self.tensors.setdefault(name, checkpoint.tensors[self.tied[0]])
+        # The heads of BERT and its kin hold their decoder's bias under a second name, and store only that one.
+        self.decoder_bias, self.head_bias = (self.head.replace(end, "bias") for end in ("weight", "decoder.weight"))
+        if self.has_two_biases:
+            self.tensors.setdefault(self.decoder_bias, checkpoint.tensors[self.head_bias])
+
+    @property
+    def has_two_biases(self) -> bool:
+        return self.head.endswith(".decoder.weight") and self.head_bias in self.checkpoint.tensors
 
     def match(self, names: Iterable[str]) -> Matches:
         return match_names(dict.fromkeys(names), self.tensors, self.config)
 
     @cached_property
     def embedding(self) -> str | None:
-        names = [
-            name for name, tensor in self.checkpoint.tensors.items() if tensor.ndim == 2 and EMBEDDING_NAME.search(name)
-        ]
-        return min(names, key=lambda name: bool(_OTHER_TOWER.search(name)), default=None)
+        rows = {name: tensor.shape[0] for name, tensor in self.checkpoint.tensors.items() if tensor.ndim == 2}
+        if names := list(filter(EMBEDDING_NAME.search, rows)):
+            return min(names, key=lambda name: bool(_OTHER_TOWER.search(name)))
+        # Under a rarer name, it is the one table besides the head that has a row for each token.
+        names = [name for name in rows if rows[name] == self.config.get("vocab_size") and not HEAD_NAME.search(name)]
+        return names[0] if len(names) == 1 else None
 
     @cached_property
     def head(self) -> str:
@@ -65,5 +78,7 @@ class Base:
         stated = any(section.get("tie_word_embeddings") is True for section in config_sections(dict(self.config)))
         if self.checkpoint.config_ties_head and (head is None or (stated and head.shape == table.shape)):
             names.append(self.head)
+            if self.embedding.endswith("shared.weight") and self.types & UNTIED_BY_CONFIG:
+                names += (self.embedding.replace("shared", f"{half}.embed_tokens") for half in ("encoder", "decoder"))
         names = list(dict.fromkeys(names))
         return names if len(names) > 1 else []

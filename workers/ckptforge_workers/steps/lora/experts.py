@@ -1,7 +1,7 @@
 """Factors on the 3-D parameters of a mixture of experts, which PEFT calls `target_parameters`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ _DECLARED_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 _MOST_PARAMETERS = 5  # of one module; each order of them is tried
 _FIRST_PEFT_TO_SWAP = (0, 19)  # earlier releases take every parameter for [experts, in, out]
 _UNFLAGGED_TYPES = {"llama4", "llama4_text"}  # stored [experts, in, out] without telling PEFT so
+_B_LAYOUT, _STRIDED, _IN_RUNS = "lora_B_layout", "rank_major", "grouped_by_expert"  # Unsloth's words
 
 
 class Parameter(NamedTuple):
@@ -109,11 +110,35 @@ def rank_of(fitted: Fitted) -> int:
     return fitted.update.a.shape[0] // (shape[0] if len(shape) == 3 else 1)
 
 
-def blocks_by_tensor(fitted: Fitted, values: Values, transposed: bool) -> Iterator[tuple[str, list[Block]]]:
-    """Each expert has a run of A's rows, and every E-th of B's columns."""
+def b_is_in_runs(parameter: Parameter, config: AdapterConfig, warn: Callable[[str], None]) -> bool:
+    """Unsloth once gave each expert a run of B's columns. The shapes are PEFT's, so only its own record can tell."""
+    if len(parameter.shape) != 3:
+        return False
+    records: list[object] = [config.extras]
+    for key in ("unsloth_fused_expert_lora", "parameters", parameter.name.rpartition(".")[2]):
+        records.append(records[-1].get(key) if isinstance(records[-1], dict) else None)
+    stated = (record.get(_B_LAYOUT) for record in reversed(records) if isinstance(record, dict))
+    layout = next(filter(None, stated), None)
+    if layout not in (None, _STRIDED, _IN_RUNS):
+        message = f"The {_B_LAYOUT} of {parameter.name} is neither {_STRIDED} nor {_IN_RUNS}."
+        raise ConversionError("unsupported_feature", f"{message} Merge it with the library that trained it.")
+    if layout is None and "unsloth" in repr(config).lower():
+        warn(
+            "The adapter's config mentions Unsloth, whose older releases order the experts' lora_B unlike PEFT. It is "
+            f"merged in PEFT's order, which is wrong if one of those trained it: then set {_B_LAYOUT} to {_IN_RUNS} "
+            f"in the config. {_STRIDED} confirms PEFT's order."
+        )
+    return layout == _IN_RUNS
+
+
+def blocks_by_tensor(
+    fitted: Fitted, values: Values, transposed: bool, in_runs: bool
+) -> Iterator[tuple[str, list[Block]]]:
+    """Each expert has a run of A's rows, and in PEFT every E-th of B's columns."""
     a, b, rank = values[fitted.update.a], values[fitted.update.b], rank_of(fitted)
     experts, stored = len(a) // rank, fitted.parameter.stored
-    blocks = [block_of(Product(rows, b[:, e::experts], rank), transposed) for e, rows in enumerate(a.chunk(experts))]
+    columns = b.chunk(experts, dim=1) if in_runs else [b[:, expert::experts] for expert in range(experts)]
+    blocks = [block_of(Product(*own, rank), transposed) for own in zip(a.chunk(experts), columns, strict=True)]
     if len(stored) == 1:
         yield stored[0], blocks
         return

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
@@ -11,7 +12,7 @@ from ckptforge_workers.checkpoint import CONFIG, Checkpoint, SideFile
 from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig
 from ckptforge_workers.naming.side_files import TOKENIZER_FILE
 from ckptforge_workers.steps.lora.base import Base
-from ckptforge_workers.steps.vocabulary import config_sections, per_token_rows
+from ckptforge_workers.steps.vocabulary import config_sections, per_token_rows, resized_tokens
 
 TASK_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head|qa_outputs)\.")
 _LABEL_LAYER = re.compile(r"(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
@@ -23,6 +24,7 @@ _CLASS_BY_TASK = {
     "CAUSAL_LM": "ForCausalLM",
     "FEATURE_EXTRACTION": "Model",
 }
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _CLASS_ENDING = re.compile(r"(For[A-Z]\w+|LMHeadModel|DoubleHeadsModel|Model)$")
 
 
@@ -37,19 +39,29 @@ def adapted_class(config: AdapterConfig, base: Base) -> str | None:
     return _CLASS_ENDING.sub("", own or "") + _CLASS_BY_TASK[config.task_type]
 
 
-def untied(checkpoint: Checkpoint, base: Base) -> Checkpoint:
+def untied(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.json(CONFIG)
     if config is None:
         return checkpoint
     for section in config_sections(config):
         if section is config or "tie_word_embeddings" in section:
             section["tie_word_embeddings"] = False
-    # The same setting ties the decoder's bias to that of the head around it.
-    tensors = dict(checkpoint.tensors)
-    outer_bias = tensors.get(base.head.replace("decoder.weight", "bias")) if ".decoder." in f".{base.head}" else None
-    if outer_bias and base.head in tensors:
-        tensors.setdefault(base.head.replace(".weight", ".bias"), outer_bias)
-    return checkpoint.with_tensors(tensors).with_json(CONFIG, config)
+    return checkpoint.with_json(CONFIG, config)
+
+
+def with_head_biases(checkpoint: Checkpoint, base: Base, edited: Collection[str]) -> Checkpoint:
+    """The setting that ties the head also makes its two biases one. The decoder's is the one that the model adds."""
+    inner, outer, tensors = base.decoder_bias, base.head_bias, dict(checkpoint.tensors)
+    tied = checkpoint.config_ties_head
+    if not base.has_two_biases or (tied == base.checkpoint.config_ties_head and {inner, outer}.isdisjoint(edited)):
+        return checkpoint
+    bias = tensors[inner if inner in edited or (outer not in edited and inner in tensors) else outer]
+    if tied or tensors[outer].shape != bias.shape:
+        tensors[outer] = bias
+    tensors[inner] = bias
+    if inner not in base.checkpoint.tensors and (tied or base.head not in tensors):
+        del tensors[inner]
+    return checkpoint.with_tensors(tensors)
 
 
 def with_task_head(
@@ -83,7 +95,12 @@ def with_vocabulary(checkpoint: Checkpoint, base: Base) -> Checkpoint:
     if not resized:
         return checkpoint
     old, new = before[resized[0]], after[resized[0]]
-    if behind := [name for name, rows in after.items() if before.get(name) == old and rows != new]:
+    behind = [name for name, rows in after.items() if before.get(name) == old and rows != new]
+    # BART's constant is no part of its head, so PEFT never saves it. transformers fills it up with zeros.
+    for name in [name for name in behind if name.endswith("final_logits_bias")]:
+        checkpoint = checkpoint.with_changed([name], partial(resized_tokens, name, size=new, init="zeros"))
+        behind.remove(name)
+    if behind:
         message = f"The adapter takes {resized[0]} from {old} to {new} rows, and has no such {listing(behind)}."
         raise ConversionError("shape_mismatch", f"{message} Put resize_vocab with size {new} before this step.")
     config = checkpoint.json(CONFIG)
@@ -103,9 +120,10 @@ def with_tokenizer(checkpoint: Checkpoint, holder: Checkpoint, warn: Callable[[s
     own = checkpoint.files
     theirs = {name: file for name, file in holder.files.items() if TOKENIZER_FILE.search(name)}
     different = {name: file for name, file in theirs.items() if name not in own or not _same_file(own[name], file)}
-    # Loaders prefer a template file to the template in tokenizer_config.json, so the base's would hide the adapter's.
-    inline = "chat_template" in (holder.json("tokenizer_config.json") or {})
-    stale = [name for name in own if name == "chat_template.jinja" and inline and name not in theirs]
+    # Loaders prefer these files to what tokenizer_config.json says, so the base's would hide the adapter's.
+    inline = "chat_template" in (holder.json(_TOKENIZER_CONFIG) or {})
+    hides = {"chat_template.jinja": inline, "special_tokens_map.json": _TOKENIZER_CONFIG in different}
+    stale = [name for name in own if hides.get(name) and name not in theirs]
     if overridden := sorted([*(name for name in different if name in own), *stale]):
         warn(f"The adapter's tokenizer differs from the base's, and is used in its place: {listing(overridden)}.")
     return replace(checkpoint, files={name: file for name, file in own.items() if name not in stale} | different)

@@ -72,9 +72,10 @@ class SquareWeights:
         if self._types & _CONV1D_TYPES:
             return not _CONV1D_LAYERS.isdisjoint(name.split(".")[-2:])
         siblings = self._by_parent.get(_parent(name), set())
-        if siblings == {True} or (siblings == {False} and (self._flag_is_explained or not self._flag)):
+        # No model of transformers has both kinds of layer in one module.
+        if siblings == {True} or (siblings == {False} and (self._types or self._flag_is_explained or not self._flag)):
             return True in siblings
-        if True in siblings or self._flag_is_explained:
+        if siblings or self._flag_is_explained:
             self._warn(f"Square weights could be stored either way round. fan_in_fan_out ({self._flag}) decided.")
         return self._flag
 

@@ -77,7 +77,8 @@ def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: St
     context.details.update(_summary(edits, opened, scale))
     result = base.checkpoint.with_tensors({**base.checkpoint.tensors, **_edited(edits, base, scale, Effect(context))})
     if untie:
-        result = following.untied(result, base)
+        result = following.untied(result)
+    result = following.with_head_biases(result, base, edits)
     replaced = [name for name, edit in edits.items() if edit.replacement]
     result = following.with_task_head(result, base, opened.config, replaced, context.warn)
     return following.with_vocabulary(result, base)

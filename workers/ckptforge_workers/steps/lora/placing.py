@@ -156,14 +156,15 @@ class Placement:
             transposed = square.is_transposed(name) if len(ways) > 1 else True in ways
             as_parameter = f"{update.module}.weight"
             label = as_parameter if is_listed(as_parameter, self._config.target_parameters) else update.module
+            # PEFT starts only linear layers from their weights, and a weight that it saved is what that left.
+            whole = len(self._shape(name)) == 2 and not update.embedding and not self._edit(name).replacement
             delta = Delta(
                 [block_of(product, transposed)],
                 product.rank,
                 self._scaling(update, label, product.rank),
                 transposed,
                 self._per_output(update, update.magnitude, len(product.b)),
-                # PEFT starts only linear layers from their weights.
-                self._opened.correction if len(self._shape(name)) == 2 and not update.embedding else None,
+                self._opened.correction if whole else None,
             )
             self._add(name, delta)
             if (bias := self._per_output(update, update.bias, len(product.b))) is not None:
@@ -195,7 +196,8 @@ class Placement:
             transposed = (square and len(item.parameter.shape) == 3) if is_square else True in item.orientations
             rank = experts.rank_of(item)
             delta = Delta([], rank, self._scaling(item.update, item.parameter.name, rank), transposed)
-            for name, blocks in experts.blocks_by_tensor(item, self._values, transposed):
+            in_runs = experts.b_is_in_runs(item.parameter, self._config, self._warn)
+            for name, blocks in experts.blocks_by_tensor(item, self._values, transposed, in_runs):
                 self._shape(name)
                 self._add(name, replace(delta, blocks=blocks))
 

@@ -10,8 +10,8 @@ import torch
 from ckptforge.errors import ConversionError
 from ckptforge.text import listing
 from ckptforge_workers.naming.adapter_config import AdapterConfig
-from ckptforge_workers.steps.lora.base import HEAD_BY_TYPE, Base
-from ckptforge_workers.steps.lora.edits import Delta, Edit, Rows
+from ckptforge_workers.steps.lora.base import HEAD_BY_TYPE, UNTIED_BY_CONFIG, Base
+from ckptforge_workers.steps.lora.edits import Block, Delta, Edit, Rows
 from ckptforge_workers.steps.lora.following import adapted_class
 from ckptforge_workers.steps.lora.values import same_values
 
@@ -45,7 +45,7 @@ def resolve_ties(
         return Resolution(rest | {name: both for name in own if name in stored})
     masked = (adapted_class(config, base) or "").endswith(("ForMaskedLM", "ForPreTraining"))
     head_is_a_guess = masked and base.head not in {*stored, *edits} and base.types.isdisjoint(HEAD_BY_TYPE)
-    if base.config.get("is_encoder_decoder") or head_is_a_guess:
+    if (base.config.get("is_encoder_decoder") and base.types.isdisjoint(UNTIED_BY_CONFIG)) or head_is_a_guess:
         message = f"The adapter changes {listing(own)} differently, and there is no known way to untie this model."
         raise ConversionError("unsupported_feature", f"{message} Serve it unmerged, with PEFT.")
     return Resolution(rest | own, untie=True)
@@ -57,8 +57,17 @@ def _with_shared_parts(edits: dict[str, Edit]) -> dict[str, Edit]:
         (edit.replacement for edit in edits.values() if edit.replacement and edit.replacement.kind == "copy"), None
     )
     rows = next(iter(edits.values())).token_rows
+    # PiSSA and OLoRA on the head took their part out of the shared matrix, so the embedding lacks it too.
+    starts = [
+        replace(delta, blocks=[Block(torch.zeros_like(left), right) for left, right in delta.blocks], magnitude=None)
+        for edit in edits.values()
+        for delta in edit.deltas
+        if delta.correction
+    ]
     return {
-        name: replace(edit, replacement=edit.replacement or copy, token_rows=edit.token_rows or rows)
+        name: Edit(
+            edit.replacement or copy, edit.token_rows or rows, edit.deltas or ([] if edit.replacement else starts)
+        )
         for name, edit in edits.items()
     }
 
