@@ -74,6 +74,14 @@ def test_llava_counts_its_image_tokens(tmp_path):
     assert (config["image_seq_length"], config["vision_config"]["image_size"]) == (36, 24)
 
 
+def test_paligemmas_processor_counts_the_new_patches(tmp_path):
+    config = {"model_type": "paligemma", "vision_config": {"image_size": 8, "patch_size": 4}}
+    source = save_model(tmp_path / "in", {"vision_tower.position_embedding.weight": torch.randn(4, 2)}, config)
+    write_json(source, "preprocessor_config.json", {"size": 8, "image_seq_length": 4})
+    resize(source, tmp_path / "out", image_size=12)
+    assert read_json(tmp_path / "out", "preprocessor_config.json") == {"size": 12, "image_seq_length": 9}
+
+
 def test_idefics3_keeps_its_tiles_and_merged_tokens_in_step(tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     save_tiny("Idefics3ForConditionalGeneration", source)

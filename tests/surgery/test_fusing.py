@@ -56,6 +56,12 @@ def test_each_tower_is_split_by_its_own_head_counts(tmp_path):
     assert [len(apart[f"vision_tower.{part}.weight"]) for part in QKV] == [4, 4, 4]
 
 
+def test_head_counts_are_found_under_their_older_keys(tmp_path):
+    config = {"model_type": "gpt_bigcode", "multi_query": True, "num_key_value_heads": 1, "n_head": 4, "n_embd": 8}
+    apart = load(save_model(tmp_path, {"qkv_proj.weight": torch.randn(12, 8)}, config), [SPLIT])
+    assert [len(apart[f"{part}.weight"]) for part in QKV] == [8, 2, 2]
+
+
 APART = {f"a.{part}.weight": (2, 2) for part in QKV}
 FUSED = {"a.qkv_proj.weight": (6, 2)}
 
@@ -74,7 +80,11 @@ FUSED = {"a.qkv_proj.weight": (6, 2)}
         ({"qkv_proj.weight": (7, 2)}, {}, SPLIT, "shape_mismatch", "equal shares"),
         (FUSED, {"num_key_value_heads": 1}, SPLIT, "ambiguous_input", "num_attention_heads"),
         (FUSED, {"multi_query": True}, SPLIT, "ambiguous_input", "`sizes`"),
-        *[(FUSED, {"model_type": kind}, SPLIT, "unsupported_feature", kind) for kind in ("gpt2", "bloom", "falcon")],
+        (FUSED, {"model_type": "gpt_bigcode", "multi_query": False}, SPLIT, "unsupported_feature", "interleaved"),
+        *[
+            (FUSED, {"model_type": kind}, SPLIT, "unsupported_feature", kind)
+            for kind in ("gpt2", "bloom", "falcon", "deberta")
+        ],
     ],
 )
 def test_refusals(tmp_path, shapes, config, step, code, words):

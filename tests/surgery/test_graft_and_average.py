@@ -94,3 +94,8 @@ def test_average_refusals(tmp_path, other, options, code, words):
     source = save_model(tmp_path / "in", {"a": torch.ones(2), "b": torch.ones(2)})
     with refused(code, words):
         load(source, [{"op": "average", "others": [save_model(tmp_path / "other", other)], **options}])
+
+
+def test_averaging_factors_is_pointed_out(tmp_path):
+    source = save_model(tmp_path / "in", {"fc.lora_A.weight": torch.ones(1, 2), "fc.lora_B.weight": torch.ones(2, 1)})
+    assert "merge_lora" in Run(source, {"op": "average", "others": [source]}).warnings

@@ -10,6 +10,7 @@ from ckptforge.recipe.steps.surgery import Average
 from ckptforge.text import listing
 from ckptforge_workers.checkpoint import CONFIG, Checkpoint
 from ckptforge_workers.heads import EMBEDDING_NAME, HEAD_NAME
+from ckptforge_workers.naming import is_adapter_tensor
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
 from ckptforge_workers.steps.pairing import require_plain_float, watch_head
 from ckptforge_workers.tensors import LazyTensor, map_rows
@@ -23,6 +24,9 @@ def average(checkpoint: Checkpoint, step: Average, context: StepContext) -> Chec
     if checkpoint.config.get("quantization_config"):
         message = "The source is quantized, and a mean of scales is not a mean of weights."
         raise ConversionError("unsupported_feature", f"{message} Average the unquantized checkpoints.")
+    if factors := list(filter(is_adapter_tensor, floats)):
+        message = f"{listing(factors, 2)} are averaged one by one, which is not the mean of the adapters' changes."
+        context.warn(f"{message} For that, give each adapter a merge_lora step with its share as `scale`.")
     others = [_counterparts(checkpoint, context.open(other), other.uri) for other in step.others]
     weights = step.weights or [1.0] * (len(others) + 1)
     shares = tuple(weight / sum(weights) for weight in weights)

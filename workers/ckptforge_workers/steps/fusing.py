@@ -13,14 +13,17 @@ from ckptforge_workers.steps.context import NothingSelected, StepContext, implem
 from ckptforge_workers.steps.pairing import Rows, require_bare, require_bias_fits, substitute
 from ckptforge_workers.tensors import LazyTensor, zeros
 
+_BY_HEAD = "interleaved head by head"
 # Model types whose fused weights are not one part's rows after another's.
 _OTHER_LAYOUTS = {
-    **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt"), "transposed"),
+    **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "jais", "btlm"), "transposed"),
     **dict.fromkeys(
-        ("gpt_neox", "gpt_neox_japanese", "bloom", "falcon", "persimmon", "internlm2", "codegen"),
-        "interleaved head by head",
+        "gpt_neox gpt_neox_japanese bloom falcon RefinedWeb RefinedWebModel persimmon internlm2 codegen deberta "  # noqa: SIM905
+        "phi3small".split(),
+        _BY_HEAD,
     ),
 }
+_OLDER_KEYS = {"num_attention_heads": "n_head", "hidden_size": "n_embd"}
 _IN_VISION_TOWER = re.compile(r"(^|[._])(vision|visual)[._]")
 
 
@@ -50,8 +53,9 @@ def split(checkpoint: Checkpoint, step: Split, context: StepContext) -> Checkpoi
     for parent in parents:
         module, config = parent + step.fused, _config_of(parent, checkpoint.config)
         model_type = str(config.get("model_type"))
-        if model_type in _OTHER_LAYOUTS:
-            message = f"{model_type} stores {module} {_OTHER_LAYOUTS[model_type]}, so its rows cannot be cut in parts."
+        by_head = model_type == "gpt_bigcode" and config.get("multi_query") is False
+        if layout := _BY_HEAD if by_head else _OTHER_LAYOUTS.get(model_type):
+            message = f"{model_type} stores {module} {layout}, so its rows cannot be cut in parts."
             raise ConversionError("unsupported_feature", message)
         sizes = _sizes(step, module, _weight(module, tensors).shape[0], config)
         for leaf in ("weight", "bias"):
@@ -108,7 +112,7 @@ def _sizes(step: Split, module: str, rows: int, config: Mapping[str, Any]) -> li
 
 def _attention_sizes(config: Mapping[str, Any]) -> list[int]:
     def number(key: str) -> int:
-        value = config.get(key)
+        value = config.get(key, config.get(_OLDER_KEYS.get(key, key)))
         if type(value) is not int or value < 1:
             raise ConversionError("ambiguous_input", f"The config has no usable {key}. Give `sizes`.")
         return value

@@ -76,6 +76,10 @@ def with_image_tokens(source: Checkpoint, result: Checkpoint, old: Pair, new: Pa
     if tokens := as_count(config.get("image_seq_length")):
         tokens += math.prod(new) - math.prod(old)
         result = _edited(result, [(CONFIG,)], lambda *_: {"image_seq_length": tokens})
+    # PaliGemma's processor keeps a count of its own. Gemma 3's counts pooled patches, and so differs.
+    before, after = {"image_seq_length": math.prod(old)}, {"image_seq_length": math.prod(new)}
+    if not config.get("mm_tokens_per_image"):
+        result = _edited(result, _IMAGE_PROCESSORS, lambda _, fields: after if before.items() <= fields.items() else {})
     if factor := as_count(config.get("scale_factor")):  # Idefics3 and SmolVLM merge squares of patches
         if new[0] % factor or new[1] % factor:
             message = f"The model merges {factor}x{factor} patches into a token. Choose a grid that is a multiple."
