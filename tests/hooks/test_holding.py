@@ -72,6 +72,15 @@ def test_one_job_however_often_and_by_whichever_rank_it_is_told(loop, monkeypatc
     assert loop.jobs() == [(1, "succeeded")]
 
 
+def test_two_runs_whose_files_look_alike_get_a_job_each(loop):
+    loop.save("global_step1", output=None)
+    twin = shutil.copytree(loop.run, loop.folder / "twin", ignore=shutil.ignore_patterns(FOLDER_NAME))  # keeps times
+    loop.jobs()
+    loop.run = twin
+    loop.tell(output=None)
+    assert loop.jobs() == [(1, "succeeded")] * 2
+
+
 def test_a_tag_that_every_save_rewrites_is_copied(loop):
     loop.save("current", step=1)
     loop.save("current", step=2)

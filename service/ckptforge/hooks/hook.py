@@ -70,7 +70,7 @@ class Hook:
         """Every rank takes part in each exchange whatever has gone wrong on it, or the others would wait for ever."""
         consequence = f"step {save.step} is not converted"
         with logged(consequence):
-            ranks.gather(None)  # every rank has finished writing
+            paths = ranks.gather(str(save.path))  # after which every rank has finished writing
             seen, hold = None, None
             with logged(consequence):
                 seen = save.files() if ranks.local_rank == 0 else {}
@@ -80,7 +80,7 @@ class Hook:
                 return
             held = False
             with logged(consequence):
-                hold, held = self._hold(save, listings, ranks.rank), True
+                hold, held = self._hold(save, paths[min(paths)], listings, ranks.rank), True
             # Until all have their links, no rank may go on to delete anything.
             all_held = all(ranks.gather(held).values())
             if hold and all_held:
@@ -88,7 +88,8 @@ class Hook:
             elif hold:
                 hold.remove()
 
-    def _hold(self, save: Save, listings: Listings, rank: int) -> Hold | None:
+    def _hold(self, save: Save, origin: str, listings: Listings, rank: int) -> Hold | None:
+        """`origin` tells apart two runs whose files have the same sizes and times, as in a sweep."""
         keepers = _keepers(listings)
         names = [name for name, keeper in keepers.items() if (keeper if self._stage else 0) == rank]
         if rank != 0 and not names:
@@ -103,7 +104,8 @@ class Hook:
             )
             raise ConversionError("incomplete_checkpoint", message)
         own = [(name, listings[keeper][name]) for name, keeper in keepers.items() if name.startswith(_within(save))]
-        key = hashlib.sha256(repr((save.step, self._stage, self._template.text, own)).encode()).hexdigest()[:24]
+        identity = origin, save.step, self._stage, self._template.text, own
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
         label = f"{re.sub(r'[^A-Za-z0-9_-]', '_', str(save.step))[:64]}-{key}"
         folder = save.path.parent / FOLDER_NAME / f"{label}-rank{rank}"
         courier_for(folder.parent, self._client, rank)  # now, or it would take this hold for an earlier run's
