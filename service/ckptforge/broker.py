@@ -2,11 +2,13 @@
 
 import fcntl
 import logging
+import re
 import sqlite3
 import threading
 import time
 from contextlib import closing
 from typing import Any
+from urllib.parse import urlsplit
 
 from celery import Celery
 from kombu import Queue, transport
@@ -39,14 +41,30 @@ def queue_name(device: str) -> str:
     return f"ckptforge.{device}"
 
 
+def _redis_url(text: str) -> str:
+    """Checked here, because kombu's errors quote the part that it cannot parse, which is often the password."""
+    try:
+        url = urlsplit(text)
+        is_valid = url.hostname and url.port != 0 and re.fullmatch("/?[0-9]*", url.path)
+    except ValueError:
+        is_valid = False
+    if not (is_valid and text.startswith(("redis://", "rediss://"))) or "@" in url.query or "#" in text:
+        message = "CKPTFORGE_BROKER_URL must be unset, or like redis://:PASSWORD@host:6379/0 or rediss://."
+        raise ConversionError("invalid_setting", f"{message} Percent-encode any / ? # or @ in the password.")
+    if url.scheme == "rediss" and "ssl_cert_reqs=" not in url.query:  # kombu would accept any certificate
+        return f"{text.rstrip('?')}{'&' if url.query else '?'}ssl_cert_reqs=required"
+    return text
+
+
 class Broker:
     def __init__(self, settings: Settings) -> None:
         self._file = None if settings.broker_url else settings.home / "broker.db"
-        url = settings.broker_url.get_secret_value() if settings.broker_url else f"{_EMBEDDED}+sqlite:///{self._file}"
-        if settings.broker_url and not url.startswith(("redis://", "rediss://")):
-            raise ConversionError("invalid_setting", "CKPTFORGE_BROKER_URL must be redis:// or rediss://, or unset.")
+        given = settings.broker_url
+        url = _redis_url(given.get_secret_value()) if given else f"{_EMBEDDED}+sqlite:///{self._file}"
         self.app = Celery("ckptforge", broker=url, set_as_current=False)
         self.app.conf.update(
+            broker_read_url=url,  # or CELERY_BROKER_URL, set for some other program, would win
+            broker_write_url=url,
             task_queues=[
                 Queue(queue_name(device), routing_key=queue_name(device)) for device in ("auto", "cpu", "cuda")
             ],
@@ -56,7 +74,6 @@ class Broker:
             worker_enable_remote_control=False,
             worker_hijack_root_logger=False,
             broker_connection_retry_on_startup=True,
-            broker_connection_max_retries=None,
         )
         # Either way, a busy worker must not hold a message that an idle one could act on.
         if self._file:

@@ -7,13 +7,12 @@ import socket
 import threading
 import warnings
 from contextlib import suppress
-from typing import Any
 
-from celery import bootsteps, signals
+from celery import signals
 from celery.exceptions import SecurityWarning
 
 from ckptforge.attempts import Attempt
-from ckptforge.broker import POLL_SECONDS, TASK, Broker, queue_name
+from ckptforge.broker import TASK, Broker, queue_name
 from ckptforge.errors import ConversionError
 from ckptforge.housekeeping import Housekeeping, repeat
 from ckptforge.ledger import Ledger
@@ -22,6 +21,7 @@ from ckptforge.ledger.roster import Identity
 from ckptforge.settings import Settings
 from ckptforge.storage.s3_client import service_definitions
 from ckptforge_workers.runner.children import Child
+from ckptforge_workers.runner.consumer import QuietWorker, SteadyConsumer, WakeOften
 from ckptforge_workers.runner.protocol import Assignment
 from ckptforge_workers.runner.supervisor import supervise
 
@@ -44,12 +44,14 @@ class Worker:
         """Until SIGTERM or SIGINT, on which a running job is handed back."""
         app = self._broker.app
         app.task(name=TASK, shared=False)(self._run_waiting_jobs)
-        app.steps["consumer"].add(_WakeOften)
+        app.steps["consumer"].add(WakeOften)
         signals.setup_logging.connect(lambda **_: None, weak=False)  # tells Celery to leave logging alone
         signals.worker_ready.connect(lambda **_: self._begin(), weak=False)
         signals.worker_shutting_down.connect(lambda **_: self._stopping.set(), weak=False)
         warnings.simplefilter("ignore", SecurityWarning)  # about running as root, with advice on an option we lack
-        consumer = app.Worker(
+        consumer = QuietWorker(
+            app=app,
+            consumer_cls=SteadyConsumer,
             hostname=self._identity.id,
             queues=[queue_name(device) for device in self._identity.takes],
             pool="threads",
@@ -84,17 +86,6 @@ class Worker:
                 with Attempt(leases, lease, self._settings, self._stopping) as attempt:
                     assignment = Assignment(lease, self._settings, self._identity.device)
                     attempt.conclude(supervise(assignment, attempt, self._stopping))
-
-
-class _WakeOften(bootsteps.StartStopStep):
-    """Celery's event loop otherwise sleeps for up to a second before it notices that the worker is free again."""
-
-    def start(self, parent: Any) -> None:
-        self._timer = parent.hub and parent.hub.call_repeatedly(POLL_SECONDS, lambda: None)
-
-    def stop(self, parent: Any) -> None:
-        if timer := getattr(self, "_timer", None):
-            timer.cancel()
 
 
 def _probe(device: str) -> tuple[str, str]:
