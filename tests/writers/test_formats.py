@@ -61,6 +61,7 @@ def test_torch_and_zipfile_read_the_torch_output(tmp_path_factory, tensors, budg
         assert ties(loaded) == ties(tensors)
 
 
+@pytest.mark.filterwarnings("ignore:NaN or infinity")  # random bits hold some
 @settings(max_examples=120)
 @given(tensors=state_dicts(DTYPES), budget=BUDGETS)
 def test_the_library_reads_the_safetensors_output(tmp_path_factory, tensors, budget):

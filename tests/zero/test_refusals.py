@@ -217,4 +217,5 @@ def test_a_key_is_not_passed_over(tmp_path):
 def test_weights_that_were_exported_without_gathering(tmp_path):
     placeholders = {"a.weight": torch.empty(0), "b.weight": torch.empty(0), "norm.weight": torch.ones(2)}
     with refused("incomplete_checkpoint", "empty", "a.weight"):
-        read(save_model(tmp_path, placeholders))
+        read(save_model(tmp_path / "exported", placeholders))
+    assert_identical(read(write_zero(tmp_path / "truly empty", placeholders, 2, 2)), placeholders)

@@ -28,7 +28,7 @@ def require_whole(checkpoint: Checkpoint, *, adapter_will_do: bool) -> None:
 def _refuse_placeholders(checkpoint: Checkpoint) -> None:
     """ZeRO-3 and FSDP leave shape [0] where a parameter was. One such weight may be a model's own marker."""
     empty = [name for name, tensor in checkpoint.tensors.items() if tensor.shape == (0,) and name.endswith(".weight")]
-    if len(empty) > 1:
+    if len(empty) > 1 and checkpoint.origin.format != "deepspeed":  # which records the true shapes
         uri, names = checkpoint.origin.source.uri, listing(empty, 2)
         message = f"{uri} has empty tensors, as when ZeRO-3 weights are saved without gathering: {names}."
         advice = "Convert the DeepSpeed checkpoint, which is the folder with `latest` and the rank files."
