@@ -20,18 +20,31 @@ from ckptforge.settings import Settings
 
 log = logging.getLogger(__name__)
 TASK = "ckptforge.run_waiting_jobs"
-POLL_SECONDS = 0.08
+POLL_SECONDS = 0.05
 _EMBEDDED = "ckptforge"
 
 
 class EmbeddedTransport(Transport):
+    _glancing: sqlite3.Connection | None = None
+
     def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
         """One look, not a second of them: a worker acknowledges between calls, and takes no message until it has."""
         try:
+            if not self._may_have_messages():
+                raise TimeoutError
             super().drain_events(connection, timeout=0)
         except TimeoutError:
             time.sleep(POLL_SECONDS)
             raise
+
+    def _may_have_messages(self) -> bool:
+        """kombu's own look takes a write lock and several queries, too much to repeat all day."""
+        try:
+            if self._glancing is None:
+                self._glancing = sqlite3.connect(str(self.client.hostname).removeprefix("sqlite:///"))
+            return bool(self._glancing.execute("SELECT 1 FROM kombu_message WHERE visible = 1 LIMIT 1").fetchall())
+        except sqlite3.Error:
+            return True
 
 
 transport.TRANSPORT_ALIASES[_EMBEDDED] = f"{__name__}:EmbeddedTransport"

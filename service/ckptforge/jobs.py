@@ -14,7 +14,9 @@ Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Device = Literal["auto", "cpu", "cuda"]
 UNFINISHED = ("queued", "running")
 MetadataKey = Annotated[str, StringConstraints(min_length=1, max_length=64)]
-MetadataValue = Annotated[str, StringConstraints(max_length=512)] | bool | int | float
+MetadataValue = (
+    Annotated[str, StringConstraints(max_length=512)] | bool | Annotated[int, Field(ge=-(2**63), lt=2**64)] | float
+)
 
 
 class JobRequest(Model):
