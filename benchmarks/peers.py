@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -61,8 +60,8 @@ def works(inputs, device):
     yield Work("LoRA r=16 on all linears, 1.1B, bf16", lora, recipe, "PEFT", command, 4, one_bf16_step)
 
 
-def compare(work, service, folder, runs, device):
-    theirs, ours, recipe_file = (folder / name for name in ("theirs", "ours", "recipe.json"))
+def compare(work, service, runs, device):
+    theirs, ours, recipe_file = (service.folder / name for name in ("theirs", "ours", "recipe.json"))
     recipe = {**work.recipe, "output": {**work.recipe.get("output", {}), "uri": str(ours)}}
     recipe_file.write_text(json.dumps(recipe))
 
@@ -105,15 +104,8 @@ def rows(name, peer_name, target, by_peer, by_command, by_service, scratch=0):
     yield row("", "the service", by_service, 0, target)
 
 
-def measure(inputs, runs, device, start_service, outputs=None):
+def measure(inputs, runs, device, start_service):
     prepared = list(works(inputs, device))
-    title = "From a disk to a file system in memory" if outputs else "From a disk to the same disk"
-    with start_service(outputs=outputs) as service:
-        folder = outputs or service.folder
-        print_table(title, HEADER, (row for work in prepared for row in compare(work, service, folder, runs, device)))
-
-
-def measure_in_memory(inputs, runs, device, start_service):
-    """With no disk to wait for, this compares the tools' own work."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as outputs:
-        measure(inputs, runs, device, start_service, Path(outputs))
+    with start_service() as service:
+        table = (row for work in prepared for row in compare(work, service, runs, device))
+        print_table("From a disk to the same disk", HEADER, table)

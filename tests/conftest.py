@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Tests run side by side on tiny models, where torch's threads only spin and the collector only walks its objects.
+os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(100_000)
 
 # No test may reach a real account or a developer's own service.
 for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFORGE_"))]:

@@ -41,6 +41,7 @@ class EmbeddedTransport(Transport):
         """kombu's own look takes a write lock and several queries, too much to repeat all day."""
         try:
             if self._glancing is None:
+                assert self.client
                 self._glancing = sqlite3.connect(str(self.client.hostname).removeprefix("sqlite:///"))
             return bool(self._glancing.execute("SELECT 1 FROM kombu_message WHERE visible = 1 LIMIT 1").fetchall())
         except sqlite3.Error:
