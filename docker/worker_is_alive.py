@@ -6,6 +6,6 @@ import sys
 from ckptforge.ledger import Ledger
 from ckptforge.settings import Settings
 
-workers = Ledger(Settings.from_environment()).roster.show().data
+workers = Ledger(Settings.from_environment()).workers.show().data
 if socket.gethostname() not in {worker.host for worker in workers}:
     sys.exit("No worker on this host has checked in.")

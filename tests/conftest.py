@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("tests.support.checks")
 
 from tests.support.buckets import Prefix  # noqa: E402
 
+pytest_plugins = ["tests.support.places"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from ckptforge import Recipe
-from ckptforge.recipe.steps import STEP_BY_OP
+from ckptforge.recipe.steps.catalog import STEP_BY_OP
 from ckptforge.settings import Settings
 from ckptforge_workers import convert
 from tests.support.servers import ROOT

@@ -1,5 +1,7 @@
 """The one error that users see, and its codes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 ErrorCode = Literal[
@@ -43,3 +45,13 @@ class ConversionError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+@contextmanager
+def tolerating(*codes: ErrorCode) -> Iterator[None]:
+    """As `contextlib.suppress`."""
+    try:
+        yield
+    except ConversionError as error:
+        if error.code not in codes:
+            raise

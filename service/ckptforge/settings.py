@@ -17,13 +17,12 @@ from pydantic import (
     field_validator,
 )
 
-from ckptforge import locations
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.fields import Location, Size
-from ckptforge.storage import Storage
+from ckptforge.schemas.signatures import signing_key
+from ckptforge.storage import Storage, locations
 from ckptforge.storage.patience import Patience
 from ckptforge.storage.roots import Roots
-from ckptforge.webhooks.signatures import signing_key
 
 PREFIX = "CKPTFORGE_"
 _LEAST_BUDGET = 4096

@@ -1,10 +1,13 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from ckptforge.api import create_app
+from ckptforge import Client
+from ckptforge.api.app import create_app
 from ckptforge.ledger import Ledger
 from ckptforge.settings import Settings
+from tests.service.client.kit import KEY
 from tests.support.checks import EXAMPLE
+from tests.support.service import Service
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -43,3 +46,22 @@ def open_api(tmp_path):
 @pytest.fixture
 def api(open_api):
     return open_api()
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory, seaweedfs):
+    with Service(tmp_path_factory.mktemp("service"), {"AWS_ENDPOINT_URL": seaweedfs.url}, api_keys=KEY) as running:
+        running.start_api(workers=1)
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(service):
+    with Client(service.url, KEY) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def sharded(client):
+    """A job that has succeeded, with several files."""
+    return client.submit({"source": EXAMPLE, "output": {"max_shard_size": "15kB"}}).wait(120)

@@ -2,12 +2,12 @@
 
 from uuid import uuid4
 
-from ckptforge.jobs import JobRequest
 from ckptforge.ledger.leases import Ending
 from ckptforge.ledger.requests import NewJob
-from ckptforge.ledger.roster import Identity
-from ckptforge.publication.marker import Authority
+from ckptforge.ledger.workers import Identity
+from ckptforge.publication.marker import Fence
 from ckptforge.recipe import Recipe
+from ckptforge.recipe.request import JobRequest
 
 CPU_WORKER = Identity("cpu-worker", "host", "cpu", "x86_64")
 GPU_WORKER = Identity("gpu-worker", "host", "cuda:1", "a GPU")
@@ -21,10 +21,10 @@ def add_job(ledger, output=None, key=None, **fields):
 
 
 def run_next_job(ledger, settings):
-    from ckptforge_workers.engine.conversion import Conditions, Conversion
+    from ckptforge_workers.engine.conversion import RunOptions, convert, plan, prepare
 
     lease = ledger.leases.claim(CPU_WORKER)
-    conditions = Conditions(2**24, "cpu", settings.storage(), authority=Authority(lease.job_id, lease.claim))
-    conversion = Conversion(Recipe.parse(lease.recipe), conditions)
-    outcome = conversion.plan() if lease.dry_run else conversion.run()
+    recipe = Recipe.parse(lease.recipe)
+    options = RunOptions(2**24, "cpu", settings.storage(), fence=Fence(lease.job_id, lease.claim))
+    outcome = plan(prepare(recipe, options)) if lease.dry_run else convert(recipe, options)
     ledger.leases.release(lease, Ending(outcome.model_dump(mode="json")))

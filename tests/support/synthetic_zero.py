@@ -2,7 +2,7 @@
 
     python -m tests.support.synthetic_zero OUT --ranks 64 --tensors 300 --params 1e9
 
-DeepSpeed's own zero_to_fp32 reads them; tests/zero/test_partitions.py holds them to that.
+DeepSpeed's own zero_to_fp32 reads them; tests/workers/readers/deepspeed/test_partitions.py holds them to that.
 """
 
 import argparse

@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import LineageEntry
 from ckptforge.recipe.source import Source
+from ckptforge.schemas.documents import parse_json_object
+from ckptforge.schemas.manifest import LineageEntry
 from ckptforge.storage import File, Folder
-from ckptforge.text import parse_json_object
+from ckptforge.storage.file_names import CONFIG
 from ckptforge_workers.findings import Finding
 from ckptforge_workers.tensors import LazyTensor
 
-CONFIG = "config.json"
 Json = dict[str, Any]
 SideFile = File | bytes
 _configs: WeakKeyDictionary[File, Json] = WeakKeyDictionary()  # every changed checkpoint would fetch its config anew
@@ -89,6 +89,10 @@ class Checkpoint:
                 raise ConversionError("invalid_recipe", f"Two tensors would be named {name}.")
             named[name] = tensor
         return replace(self, tensors=named)
+
+    def without(self, names: Iterable[str]) -> Self:
+        gone = set(names)
+        return replace(self, tensors={name: tensor for name, tensor in self.tensors.items() if name not in gone})
 
     def with_changed(self, names: Iterable[str], change: Callable[[LazyTensor], LazyTensor]) -> Self:
         """Apply `change` to the named tensors. Those that were tied to each other stay tied."""

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from ckptforge.errors import ConversionError, ErrorCode
 from ckptforge.recipe.allowances import Allowance
+from ckptforge.schemas.messages import listing
 
 
 class Finding(NamedTuple):
@@ -46,3 +47,9 @@ class Findings:
     def refuse(self, code: Allowance, text: str, error: ErrorCode = "ambiguous_input") -> None:
         """Unless the recipe allows it."""
         self.add(doubt(code, text, error))
+
+
+def ungathered(where: str, names: Collection[str]) -> ConversionError:
+    message = f"{where} has empty tensors, as when ZeRO-3 weights are saved without gathering: {listing(names, 2)}."
+    advice = "Give the DeepSpeed checkpoint instead: the folder with `latest`, whose rank files hold the partitions."
+    return ConversionError("incomplete_checkpoint", f"{message} {advice}")

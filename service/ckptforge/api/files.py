@@ -9,14 +9,14 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
-from ckptforge import locations
 from ckptforge.api.access import Bearer, authenticate, link_is_valid, link_signature
 from ckptforge.api.problems import documented
 from ckptforge.api.service import Service, TheService
-from ckptforge.errors import ConversionError
-from ckptforge.jobs import Link
-from ckptforge.manifest import Manifest
+from ckptforge.errors import ConversionError, tolerating
 from ckptforge.publication.target import Target
+from ckptforge.schemas.jobs import Link
+from ckptforge.schemas.manifest import Manifest
+from ckptforge.storage import locations
 
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["files"], responses=documented(401, 403, 404, 409, 410, 422, 503))
 
@@ -46,10 +46,8 @@ async def _key_or_link(
 def download_file(job_id: str, name: str, service: TheService) -> Response:
     """A file that the manifest names, or the manifest. Range is honoured; a bucket's file is a redirect."""
     uri = _locate(service, job_id, name)
-    if locations.scheme(uri) == "s3":
-        from ckptforge.storage.s3_client import presigned_url
-
-        return RedirectResponse(presigned_url(uri, service.settings.s3_public_url, _LINK_SECONDS))
+    if link := service.settings.storage().writable_store(uri).link(uri, service.settings.s3_public_url, _LINK_SECONDS):
+        return RedirectResponse(link)
     return FileResponse(uri, media_type="application/octet-stream", filename=locations.name(uri))
 
 
@@ -71,17 +69,10 @@ def _locate(service: Service, job_id: str, name: str) -> str:
     if name not in sizes and not (sizes and name == target.manifest_name):
         raise ConversionError("not_found", f"{job_id} wrote no file of that name. Its `result.files` lists them.")
     uri = target.locate(name)
-    current, entry = _manifest_in(target), target.store.stat(uri)
-    is_link = locations.scheme(uri) == "file" and Path(uri).is_symlink()
+    current, entry = None, target.store.stat(uri)
+    with tolerating("corrupt_checkpoint", "unsupported_format", "limit_exceeded"):  # something else has its name now
+        current = target.manifest()
+    is_link = not target.store.remote and Path(uri).is_symlink()
     if not (current and current.job_id == job_id and entry and entry.size == sizes.get(name, entry.size)) or is_link:
         raise ConversionError("output_gone", f"{uri} has been replaced or removed since {job_id} wrote it.")
     return uri
-
-
-def _manifest_in(target: Target) -> Manifest | None:
-    try:
-        return target.manifest()
-    except ConversionError as error:
-        if error.code in ("storage_error", "access_denied"):
-            raise
-        return None  # something else has its name now

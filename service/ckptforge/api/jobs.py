@@ -9,16 +9,18 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from ckptforge.api.access import Caller, authenticate
-from ckptforge.api.messages import polled, read_body, takes
+from ckptforge.api.bodies import polled, read_body, takes
 from ckptforge.api.problems import documented
 from ckptforge.api.service import Service, TheService
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Event, Job, JobRequest, Page, Status
 from ckptforge.ledger.database import LedgerUnavailable
 from ckptforge.recipe import Recipe
 from ckptforge.recipe.documents import parse_document
+from ckptforge.recipe.request import JobRequest
 from ckptforge.recipe.validation import validate
-from ckptforge.text import did_you_mean
+from ckptforge.schemas.jobs import Event, Job, Page
+from ckptforge.schemas.messages import did_you_mean
+from ckptforge.schemas.progress import Status
 
 router = APIRouter(
     prefix="/v1", tags=["jobs"], dependencies=[Depends(authenticate)], responses=documented(401, 403, 422, 503)

@@ -6,28 +6,15 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
-from ckptforge.api.problems import Problem
-from ckptforge.jobs import JobRequest
+from ckptforge.recipe.request import JobRequest
+from ckptforge.schemas.jobs import Problem, Webhook
 
+_SCHEMAS = "#/components/schemas/{model}"
 _WEBHOOK = {
     "post": {
         "summary": "A job has ended",
         "description": "Sent to `webhook_url`, with Standard Webhooks headers. Answer 2xx, or 410 to stop retries.",
-        "requestBody": {
-            "content": {
-                "application/json": {
-                    "schema": {
-                        "type": "object",
-                        "required": ["type", "timestamp", "data"],
-                        "properties": {
-                            "type": {"enum": ["job.succeeded", "job.failed", "job.canceled"]},
-                            "timestamp": {"type": "string", "format": "date-time"},
-                            "data": {"$ref": "#/components/schemas/Job"},
-                        },
-                    }
-                }
-            }
-        },
+        "requestBody": {"content": {"application/json": {"schema": {"$ref": _SCHEMAS.format(model="Webhook")}}}},
         "responses": {"2XX": {"description": "Received."}},
     }
 }
@@ -36,9 +23,8 @@ _WEBHOOK = {
 def describe(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
         document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
-        _, schemas = models_json_schema(
-            [(JobRequest, "validation"), (Problem, "validation")], ref_template="#/components/schemas/{model}"
-        )
-        document["components"]["schemas"] |= schemas["$defs"]
+        _, taken = models_json_schema([(JobRequest, "validation"), (Problem, "validation")], ref_template=_SCHEMAS)
+        _, sent = models_json_schema([(Webhook, "serialization")], ref_template=_SCHEMAS)
+        document["components"]["schemas"] |= taken["$defs"] | {"Webhook": sent["$defs"]["Webhook"]}
         app.openapi_schema = {**document, "webhooks": {"job.finished": _WEBHOOK}}
     return app.openapi_schema

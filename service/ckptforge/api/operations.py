@@ -10,12 +10,12 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ckptforge.api.access import authenticate
-from ckptforge.api.messages import polled
+from ckptforge.api.bodies import polled
 from ckptforge.api.problems import documented
 from ckptforge.api.service import TheService
-from ckptforge.jobs import Workers
 from ckptforge.ledger import Ledger
 from ckptforge.ledger.records import SECONDS_BUCKETS
+from ckptforge.schemas.jobs import Workers
 from ckptforge.version import __version__
 
 router = APIRouter(tags=["operations"])
@@ -41,14 +41,14 @@ async def is_alive() -> dict[str, str]:
 def is_ready(service: TheService) -> dict[str, str | int]:
     """Jobs are accepted, which takes only a ledger that can be written. Without the broker or a worker, they wait."""
     service.ledger.require_writable()
-    workers = len(service.ledger.roster.show().data)
+    workers = len(service.ledger.workers.show().data)
     return {"status": "ok", "broker": "ok" if service.broker.answers() else "unreachable", "workers": workers}
 
 
 @_guarded.get("/v1/workers", response_model=Workers, responses={304: {"description": "Unchanged."}})
 def list_workers(request: Request, service: TheService) -> Response:
     """Live workers with their devices and jobs, and the length of the queue."""
-    return polled(request, service.ledger.roster.show())
+    return polled(request, service.ledger.workers.show())
 
 
 @_guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -65,7 +65,7 @@ class _LedgerCollector(Collector):
         self._ledger = ledger
 
     def collect(self) -> Iterator[Metric]:
-        totals, workers = self._ledger.totals(), self._ledger.roster.show()
+        totals, workers = self._ledger.totals(), self._ledger.workers.show()
         yield GaugeMetricFamily("ckptforge_running_jobs", "Jobs that are running.", totals.pop(("jobs", "running")))
         queued = GaugeMetricFamily("ckptforge_queued_jobs", "Jobs that wait.", labels=["device"])
         for device, count in workers.queued.items():

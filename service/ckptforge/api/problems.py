@@ -6,12 +6,12 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.records import storable
 from ckptforge.recipe.validation import InvalidDocument
+from ckptforge.schemas.jobs import FieldFault, Problem
 
 MEDIA_TYPE = "application/problem+json"
 _STATUS_BY_CODE = {
@@ -27,21 +27,6 @@ _STATUS_BY_CODE = {
     "unavailable": 503,
 }
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "30"}, 503: {"Retry-After": "2"}}
-
-
-class FieldFault(BaseModel):
-    pointer: str
-    detail: str
-
-
-class Problem(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
-    detail: str
-    code: str
-    retryable: bool = False
-    errors: list[FieldFault] | None = None
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:

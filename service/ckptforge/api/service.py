@@ -7,14 +7,15 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from ckptforge import copies, locations
-from ckptforge.broker import Broker
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Job, JobRequest
 from ckptforge.ledger import Ledger
 from ckptforge.ledger.requests import NewJob
 from ckptforge.recipe import Recipe
+from ckptforge.recipe.request import JobRequest
+from ckptforge.scheduling.broker import Broker
+from ckptforge.schemas.jobs import Job
 from ckptforge.settings import Settings
+from ckptforge.storage import copies, locations
 from ckptforge.webhooks.addresses import AddressPolicy
 
 
@@ -39,7 +40,7 @@ class Service:
         new = NewJob(job_id, request, recipe, timeout, scoped_key, retry_of)
         job, created = self.ledger.requests.submit(new)
         if created:
-            self.broker.ring(job.device)
+            self.broker.notify(job.device)
         return job, created
 
     def _resolved(self, recipe: Recipe, job_id: str) -> Recipe:

@@ -13,6 +13,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from ckptforge.errors import ConversionError
+from ckptforge.schemas.jobs import Problem
 from ckptforge.version import __version__
 
 T = TypeVar("T")
@@ -134,15 +135,9 @@ def _coded(where: str) -> Iterator[None]:
         raise ConversionError("unavailable", message, retryable=True) from None
 
 
-class _Problem(BaseModel):
-    code: str
-    detail: str
-    retryable: bool = False
-
-
 def _refusal(reply: httpx.Response, where: str) -> Refusal:
     try:
-        problem = _Problem.model_validate_json(reply.content)
+        problem = Problem.model_validate_json(reply.content)
         advice = " This client reads CKPTFORGE_API_KEY." if problem.code == "unauthorized" else ""
         refusal = Refusal(problem.code, problem.detail + advice, problem.retryable)
     except ValidationError:  # from a proxy, a store, or another program on that port

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
 
-from ckptforge import locations
 from ckptforge.client.connection import Connection, retrying
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Job
-from ckptforge.manifest import Manifest, WrittenFile, manifest_name
-from ckptforge.progress import Progress
-from ckptforge.recipe.output import format_of_single_file
-from ckptforge.text import did_you_mean, listing
+from ckptforge.schemas.jobs import Job
+from ckptforge.schemas.manifest import Manifest, WrittenFile
+from ckptforge.schemas.messages import did_you_mean, listing
+from ckptforge.schemas.progress import Progress
+from ckptforge.storage.file_names import manifest_name, single_file_of
 
 _UNSAFE_SEGMENT = re.compile(r"(\..*)?|.*[\\:\x00-\x1f\ud800-\udfff].*", re.DOTALL)  # no output has hidden files
 
@@ -31,8 +30,7 @@ def download(
 ) -> list[Path]:
     manifest = _manifest_of(job)
     files = _chosen(manifest, names)
-    output = str(job.recipe["output"]["uri"])
-    single_file = locations.name(output) if format_of_single_file(output) else None
+    single_file = single_file_of(job.recipe["output"]["uri"])
     folder = folder.expanduser()
     paths = {name: _within(folder, name) for name in [*files, manifest_name(single_file)]}
     record = paths.pop(manifest_name(single_file))

@@ -1,28 +1,22 @@
 """Which of a folder's files a conversion may open, as far as names tell. No other is held or staged."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ckptforge import custom_code
-from ckptforge.side_files import COMPANION_FOLDER, SENTENCE_MODULE, SIDE_FILE, holds_weights
-from ckptforge.text import parse_json_object
-
-ADAPTER_CONFIG = "adapter_config.json"
-_INDEX = re.compile(r"latest(_universal)?|\.metadata|.*\.index\.json|(.*\.)?ckptforge\.json|.*\.jinja", re.DOTALL)
-
-
-def is_weights(name: str) -> bool:
-    return holds_weights(name) or name.endswith(".distcp")
-
-
-def describes_model(name: str) -> bool:
-    return name == ADAPTER_CONFIG or bool(SIDE_FILE.fullmatch(name))
-
-
-def is_input(name: str) -> bool:
-    return is_weights(name) or describes_model(name) or bool(_INDEX.fullmatch(name))
+from ckptforge.schemas.documents import parse_json_object
+from ckptforge.storage import custom_code
+from ckptforge.storage.file_names import (
+    ACCELERATE_FOLDER,
+    ADAPTER_CONFIG,
+    COMPANION_FOLDER,
+    CONFIG,
+    SENTENCE_MODULE,
+    SENTENCE_MODULES,
+    describes_model,
+    is_input,
+    is_weights,
+)
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
@@ -46,9 +40,9 @@ def side_files(folder: Path) -> list[Path]:
     """For any folder: what describes a model that is saved in it."""
     found = [path for path in folder.iterdir() if describes_model(path.name) and path.is_file()]
     found += folder.glob("additional_chat_templates/*.jinja")
-    if (folder / "modules.json").exists():
+    if (folder / SENTENCE_MODULES).exists():
         found += _inner_files(folder, SENTENCE_MODULE.fullmatch)
-    configs = [path.read_bytes() for path in found if path.name.endswith("config.json")]
+    configs = [path.read_bytes() for path in found if path.name.endswith(CONFIG)]
     return found + [folder / name for name in code_files(configs, folder)]
 
 
@@ -67,7 +61,7 @@ def _inner_files(folder: Path, is_wanted: Callable[[str], object]) -> list[Path]
 
 def _holds_weights(inner: Path) -> bool:
     """FSDP's shards, a DeepSpeed tag, or an adapter that has a name."""
-    return inner.name == "pytorch_model_fsdp_0" or any(inner.glob("*_states.pt")) or (inner / ADAPTER_CONFIG).exists()
+    return inner.name == ACCELERATE_FOLDER or any(inner.glob("*_states.pt")) or (inner / ADAPTER_CONFIG).exists()
 
 
 def _files_under(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:

@@ -12,14 +12,16 @@ from uuid import uuid4
 import httpx
 from pydantic import PrivateAttr
 
-from ckptforge import jobs, locations
 from ckptforge.client.connection import Connection
 from ckptforge.client.downloads import download
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Device, Event, JobRequest, Page, Status
-from ckptforge.progress import Progress
 from ckptforge.recipe import Recipe
+from ckptforge.recipe.request import JobRequest
 from ckptforge.recipe.validation import validate
+from ckptforge.schemas import jobs
+from ckptforge.schemas.jobs import Device, Event, Page
+from ckptforge.schemas.progress import Progress, Status
+from ckptforge.storage import locations
 
 Labels = Mapping[str, str | bool | int | float]
 _OUTAGE_SECONDS = 300  # a wait outlasts a restart of the service

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from uuid import uuid4
 
-from ckptforge import copies, locations
 from ckptforge.errors import ConversionError
-from ckptforge.storage import Storage
+from ckptforge.storage import Storage, copies, locations
 from ckptforge.storage.reading import chunks
 from ckptforge.storage.store import Entry
 
@@ -25,8 +24,7 @@ class Stage:
     """One job's own folder in a bucket."""
 
     def __init__(self, uri: str, storage: Storage) -> None:
-        self.uri, self._storage = uri, storage
-        self._store = storage.writable_store(uri)
+        self.uri, self._store = uri, storage.writable_store(uri)
 
     def upload(self, local: Entry, name: str, on_sent: Callable[[int], object] = lambda _: None) -> None:
         """The object appears whole or not at all, and only if the file is still the version that `local` names."""
@@ -45,7 +43,7 @@ class Stage:
             raise
 
     def names(self) -> set[str]:
-        return copies.names_in(self.uri, self._store)
+        return self._store.names_under(self.uri)
 
     def remove(self) -> None:
-        copies.remove(self.uri, self._storage)
+        self._store.delete_tree(self.uri)

@@ -2,21 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from datetime import datetime
 
 from pydantic import ValidationError
 
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Job
-from ckptforge.manifest import Record
-from ckptforge.webhooks.signatures import require_signed, signing_key
-
-
-class Webhook(Record):
-    type: str
-    """job.succeeded, job.planned (a dry run, which wrote nothing), job.failed or job.canceled."""
-    timestamp: datetime
-    data: Job
+from ckptforge.schemas.jobs import Webhook
+from ckptforge.schemas.signatures import require_signed, signing_key
 
 
 def verify_webhook(body: bytes | str, headers: Mapping[str, str], secret: str | None = None) -> Webhook:

@@ -5,14 +5,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Literal
 
-from ckptforge import locations
 from ckptforge.client import Client, Job
-from ckptforge.client.inputs import is_weights
 from ckptforge.client.staging import Stage
 from ckptforge.errors import ConversionError
 from ckptforge.hooks.faults import log
 from ckptforge.hooks.holding import Hold
-from ckptforge.storage import Storage
+from ckptforge.storage import Storage, locations
+from ckptforge.storage.file_names import is_weights
 from ckptforge.storage.store import Entry
 
 SAVE_LABEL = "save"

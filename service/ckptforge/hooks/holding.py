@@ -14,10 +14,11 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from ckptforge.client.inputs import is_weights
 from ckptforge.hooks.live import Files
 from ckptforge.hooks.saves import Save, Stamp
+from ckptforge.storage.file_names import is_weights
 
+FILES = "files"
 _TICKET = "ticket.json"
 
 
@@ -48,7 +49,7 @@ class Hold:
 
     @property
     def files(self) -> Path:
-        return files_of(self.folder)
+        return self.folder / FILES
 
     @classmethod
     def make(cls, folder: Path, save: Save, names: Iterable[str], added: Files, ticket: Ticket) -> "Hold":
@@ -59,7 +60,7 @@ class Hold:
             folder.mkdir(parents=True)
             stamps = {}
             for name in names:
-                kept = files_of(folder) / name
+                kept = folder / FILES / name
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 if name in added:
                     kept.write_bytes(added[name])
@@ -110,10 +111,6 @@ class Hold:
     def remove(self) -> None:
         (self.folder / _TICKET).unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def files_of(hold_folder: Path) -> Path:
-    return hold_folder / "files"
 
 
 def _keep(original: Path, kept: Path, *, link: bool) -> None:

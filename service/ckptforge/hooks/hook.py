@@ -7,21 +7,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ckptforge import copies, locations
 from ckptforge.client import Client, Job
 from ckptforge.client.staging import checked_stage
 from ckptforge.errors import ConversionError
-from ckptforge.hooks.courier import courier_for
 from ckptforge.hooks.delivery import Delivery
 from ckptforge.hooks.faults import logged
-from ckptforge.hooks.holding import Hold, Ticket, files_of, holds_in
+from ckptforge.hooks.holding import FILES, Hold, Ticket, holds_in
 from ckptforge.hooks.live import LiveModel
 from ckptforge.hooks.ranks import Ranks
 from ckptforge.hooks.runs import run_in
 from ckptforge.hooks.saves import Contents, Save, Stamp
+from ckptforge.hooks.submitter import submitter_for
 from ckptforge.hooks.template import Every, Options, Template
-from ckptforge.recipe.training import Training
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
+from ckptforge.schemas.training import Training
+from ckptforge.storage import copies, locations
 
 Listings = dict[int, dict[str, Stamp]]
 _SUBMITTING_SECONDS, _CONVERTING_SECONDS = 60, 900
@@ -66,7 +66,7 @@ class Hook:
         with logged(f"the checkpoints in {holding} are not taken up"):
             if ranks.local_rank == 0 and holding.exists():
                 self._left_over = [hold for hold in holds_in(holding) if hold.ticket.rank == ranks.rank]
-                courier_for(holding, self._client, ranks.rank)
+                submitter_for(holding, self._client, ranks.rank)
                 self._holdings[holding] = ranks.rank
 
     def before_step(self, step: int) -> None:
@@ -128,12 +128,12 @@ class Hook:
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
         label = f"{re.sub(r'[^A-Za-z0-9_-]', '_', str(save.step))[:64]}-{key}"
         folder = save.path.parent / copies.HELD / f"{label}-rank{rank}"
-        courier_for(folder.parent, self._client, rank)  # now, or it would take this hold for an earlier run's
+        submitter_for(folder.parent, self._client, rank)  # now, or it would take this hold for an earlier run's
         ticket = Ticket(key=key, step=save.step, rank=rank, created=time.time(), expected=list(keepers))
         ticket.stage = self._stage and locations.join(self._stage, label)
         if rank == 0:
             training = self._training(save, contents)
-            copy, files = ticket.stage or str(folder), ticket.stage or str(files_of(folder))
+            copy, files = ticket.stage or str(folder), ticket.stage or str(folder / FILES)
             ticket.request = self.template.request(save, training, copy, files, key)
         return Hold.make(folder, save, names, contents.added, ticket)
 
@@ -151,19 +151,19 @@ class Hook:
 
     def _send(self, hold: Hold, save_bytes: int) -> None:
         holding, rank = hold.folder.parent, hold.ticket.rank
-        courier = courier_for(holding, self._client, rank)
-        courier.exit_seconds = self._seconds
+        submitter = submitter_for(holding, self._client, rank)
+        submitter.exit_seconds = self._seconds
         self._holdings[holding] = rank
-        if (delivery := courier.add(self._client, hold)) not in self._deliveries:
+        if (delivery := submitter.add(self._client, hold)) not in self._deliveries:
             self._deliveries.append(delivery)
-        courier.make_room(rank, save_bytes, self._max_held)
+        submitter.make_room(rank, save_bytes, self._max_held)
 
     def finish(self) -> None:
         deadline = time.monotonic() + self._seconds
         for holding, rank in self._holdings.items():
             with logged("the wait for the last jobs is cut short"):
                 left = round(max(0.0, deadline - time.monotonic()), 1)
-                courier_for(holding, self._client, rank).drain(left, results=self._wait)
+                submitter_for(holding, self._client, rank).drain(left, results=self._wait)
 
 
 def _keepers(listings: Listings) -> dict[str, int]:

@@ -10,16 +10,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ckptforge.client.inputs import ADAPTER_CONFIG, code_files, side_files
+from ckptforge.client.inputs import code_files, side_files
 from ckptforge.errors import ConversionError
 from ckptforge.hooks.faults import log
 from ckptforge.hooks.origins import find_base, small_files_folder
-from ckptforge.side_files import TOKENIZER_FILE, TRAINABLES
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, CONFIG, TOKENIZER_FILE, TRAINABLES
 
 Files = dict[str, bytes]
 TRAINABLES_FILE = f"{TRAINABLES}.safetensors"
-_CONFIG = "config.json"
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _IN_ADAPTER = re.compile(r"(?<![^.])(lora_|modules_to_save|original_module|trainable_tokens_)")
 _PROCESSOR = re.compile(r"(processor|feature_extractor)_config\.json")
@@ -109,7 +108,7 @@ class LiveModel:
         from safetensors import safe_open
 
         saved: list[str] = []
-        for file in folder.glob("adapter_model.safetensors"):
+        for file in folder.glob(ADAPTER_FILES[0]):
             with safe_open(file, "numpy") as opened:
                 saved = [_as_stored(name).removeprefix("base_model.model.") for name in opened.keys()]  # noqa: SIM118
         has_biases = getattr(self._adapters[self.adapter_name], "bias", "none") != "none"
@@ -122,12 +121,12 @@ class LiveModel:
         """What to put beside the checkpoint. `present` is what `folder` has, which may be from before this run."""
         if is_own_folder and TRAINABLES_FILE not in present and (lost := self._outside_adapter()):
             raise ConversionError("incomplete_checkpoint", f"{min(lost)} was trained, and is not in {folder}.")
-        files = {} if is_own_folder and _CONFIG in present and not self.has_adapter else self._configs()
+        files = {} if is_own_folder and CONFIG in present and not self.has_adapter else self._configs()
         if self.has_adapter:
             files |= self._adapter_files(folder if is_own_folder else None)
         if self._tokenizer is not None and not (is_own_folder and any(map(TOKENIZER_FILE.search, present))):
             files |= self._tokenizer_files
-        return files | self._from_origin([*present, *files], files.get(_CONFIG) or (folder / _CONFIG).read_bytes())
+        return files | self._from_origin([*present, *files], files.get(CONFIG) or (folder / CONFIG).read_bytes())
 
     def _from_origin(self, present: Collection[str], config: bytes) -> Files:
         """What is still lacking, from where the model was loaded."""
@@ -138,14 +137,14 @@ class LiveModel:
         if origin is None:
             return {}
         found = {path.relative_to(origin).as_posix(): path for path in side_files(origin)}
-        then = _vocabulary(found[_CONFIG].read_bytes()) if _CONFIG in found else None
+        then = _vocabulary(found[CONFIG].read_bytes()) if CONFIG in found else None
         if TOKENIZER_FILE in lacking and then not in (None, _vocabulary(config)):  # tokens may have been added
             log.warning("ckptforge: the vocabulary was resized, so give the hook its `tokenizer`.")
             lacking.remove(TOKENIZER_FILE)
         if comes_from_base:
             return {}
         files = {name: path.read_bytes() for name, path in found.items() if any(kind.search(name) for kind in lacking)}
-        code = code_files([config, *(text for name, text in files.items() if name.endswith("config.json"))], origin)
+        code = code_files([config, *(text for name, text in files.items() if name.endswith(CONFIG))], origin)
         return {name: content for name, content in (files | code).items() if name not in present}
 
     def _configs(self) -> Files:
@@ -153,7 +152,7 @@ class LiveModel:
         config["architectures"] = [type(self._network).__name__.removeprefix("FSDP")]
         if self.has_adapter and not self.is_nested:  # it is merged into the base as that is stored
             config.pop("quantization_config", None)
-        files = {_CONFIG: _json(config)}
+        files = {CONFIG: _json(config)}
         if self._network.can_generate():
             files["generation_config.json"] = self._model.generation_config.to_json_string().encode()
         return files

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ckptforge.client.inputs import is_weights
 from ckptforge.errors import ConversionError
 from ckptforge.hooks.faults import log
 from ckptforge.storage import File, Folder, Storage
+from ckptforge.storage.file_names import CONFIG, is_weights
 from ckptforge.storage.patience import Patience
 
 Tensors = Mapping[str, Any]
@@ -87,7 +87,7 @@ def _snapshots(name: str, revision: str | None) -> list[Path]:
     """The cached revisions that have weights: the one asked for, or else all, the main branch's first."""
     from huggingface_hub import constants, try_to_load_from_cache
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    config = try_to_load_from_cache(name, CONFIG, revision=revision)
     asked = [Path(config).parent] if isinstance(config, str) else []
     cached = Path(constants.HF_HUB_CACHE).glob(f"models--{name.replace('/', '--')}/snapshots/*")
     return list(filter(_weight_blobs, dict.fromkeys(asked if revision else [*asked, *sorted(cached)])))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptforge.client.inputs import checkpoint_files, is_weights, side_files
+from ckptforge.client.inputs import checkpoint_files, side_files
 from ckptforge.hooks.live import Files, LiveModel
 from ckptforge.hooks.runs import Run
+from ckptforge.storage.file_names import is_weights
 
 _MOST_BYTES_BESIDE = 64 * 2**20
 _NEWEST = 2**63

@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from ckptforge import locations
-from ckptforge.client.inputs import ADAPTER_CONFIG
 from ckptforge.errors import ConversionError
 from ckptforge.hooks.delivery import SAVE_LABEL
 from ckptforge.hooks.origins import named_base
 from ckptforge.hooks.saves import Save
-from ckptforge.jobs import Device, JobRequest
 from ckptforge.recipe import Recipe
-from ckptforge.recipe.training import Training
+from ckptforge.recipe.request import JobRequest
 from ckptforge.recipe.validation import validate
-from ckptforge.text import did_you_mean, parse_json_object
+from ckptforge.schemas.documents import parse_json_object
+from ckptforge.schemas.jobs import Device
+from ckptforge.schemas.messages import did_you_mean
+from ckptforge.schemas.training import Training
+from ckptforge.storage import locations
+from ckptforge.storage.file_names import ADAPTER_CONFIG
 
 
 class Options(TypedDict, total=False):

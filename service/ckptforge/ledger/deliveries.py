@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import delete, select, update
 
-from ckptforge.jobs import Job
 from ckptforge.ledger.database import Database
 from ckptforge.ledger.records import add_event, add_to_totals, as_job, find
 from ckptforge.ledger.tables import jobs, outbox
+from ckptforge.schemas.jobs import Job
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from sqlalchemy import ColumnElement, and_, exc, select
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.database import Database, Transaction
 from ckptforge.ledger.records import JobRow, add_event, add_to_totals, change, end, find
-from ckptforge.ledger.roster import Identity, can_start
 from ckptforge.ledger.tables import jobs
-from ckptforge.progress import Progress
-from ckptforge.text import format_size
+from ckptforge.ledger.workers import OUTPUT_IS_BUSY, Identity, can_start
+from ckptforge.schemas.messages import format_size
+from ckptforge.schemas.progress import Progress
 
 Standing = Literal["held", "canceled", "lost"]
 COMMIT_PHASES = ("verifying", "publishing")
@@ -117,9 +117,7 @@ class Leases:
     def next_unclean(self) -> Lease | None:
         """A finished job whose leftovers are still in the store. It comes up again until `mark_clean`."""
         with self._database.reading() as transaction:
-            other = jobs.alias()
-            output_is_busy = select(other.c.id).where(other.c.status == "running", other.c.output == jobs.c.output)
-            due = and_(jobs.c.clean_at <= transaction.now, jobs.c.finished_at.is_not(None), ~output_is_busy.exists())
+            due = and_(jobs.c.clean_at <= transaction.now, jobs.c.finished_at.is_not(None), ~OUTPUT_IS_BUSY)
             row = transaction.execute(select(jobs).where(due).limit(1)).first()
         if row is None:
             return None

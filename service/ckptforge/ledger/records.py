@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import func, insert, select, update
 
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Job, Status
 from ckptforge.ledger.database import Transaction
 from ckptforge.ledger.tables import events, jobs, outbox, totals
+from ckptforge.schemas.jobs import Job
+from ckptforge.schemas.progress import Status
 
 log = logging.getLogger("ckptforge.jobs")
 JobRow = Any

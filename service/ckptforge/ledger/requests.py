@@ -8,14 +8,15 @@ from typing import Any
 
 from sqlalchemy import exc, func, insert, select
 
-from ckptforge import locations
 from ckptforge.errors import ConversionError
-from ckptforge.jobs import Event, Job, JobRequest, Page
 from ckptforge.ledger.database import Database, Transaction
 from ckptforge.ledger.records import JobRow, add_event, as_job, change, end, find, storable
-from ckptforge.ledger.roster import live_kinds
 from ckptforge.ledger.tables import events, jobs, labels
+from ckptforge.ledger.workers import live_kinds
 from ckptforge.recipe import Recipe
+from ckptforge.recipe.request import JobRequest
+from ckptforge.schemas.jobs import Event, Job, Page
+from ckptforge.storage import locations
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Self
 from pydantic import BaseModel
 
 from ckptforge.errors import ConversionError
-from ckptforge.publication.names import in_loading_order, is_shard, leads_to_weights
 from ckptforge.publication.target import Target
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import SHARD, in_loading_order, leads_to_weights
 from ckptforge.storage.store import Receipt
-from ckptforge.text import listing
 
 
 class Commit(BaseModel):
@@ -25,7 +25,9 @@ class Commit(BaseModel):
         """Every step is safe to repeat, and leaves a loader the old weights or the new. False if the old ones stay."""
         files = [name for name in self.receipts if name != target.manifest_name]
         switches = in_loading_order(filter(leads_to_weights, files))
-        ahead = [name for name in files if name not in switches and (is_shard(name) or name not in self.replaced)]
+        ahead = [
+            name for name in files if name not in switches and (SHARD.fullmatch(name) or name not in self.replaced)
+        ]
         behind = set(files).difference(switches, ahead)
         obsolete = self.replaced.keys() - self.receipts.keys()
         old_switches = in_loading_order(filter(leads_to_weights, obsolete))[::-1]
@@ -53,13 +55,13 @@ class Commit(BaseModel):
                 return store.stamped(uri, receipt.stamp) is not None
             return store.complete(uri, receipt)
 
-        shown = target.for_each(show, names)
+        shown = target.store.for_each(show, names)
         target.sync(name for name, is_shown in zip(names, shown, strict=True) if is_shown)
         return [name for name, is_shown in zip(names, shown, strict=True) if not is_shown]
 
     def _remove(self, target: Target, names: Iterable[str]) -> None:
         """By version, so that a request that arrives late spares a newer file of that name."""
-        target.for_each(lambda name: target.store.delete(target.locate(name), self.replaced[name]), names)
+        target.store.for_each(lambda name: target.store.delete(target.locate(name), self.replaced[name]), names)
 
     def _turn_back(self, target: Target, lost: list[str], switches: list[str], ahead: list[str]) -> bool:
         store = target.store

@@ -3,14 +3,14 @@
 from collections.abc import Collection
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import Manifest, WrittenFile
-from ckptforge.publication.names import hides, is_looked_for
 from ckptforge.publication.replacement import Replacement
 from ckptforge.publication.target import Target
+from ckptforge.schemas.manifest import Manifest, WrittenFile
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Storage
+from ckptforge.storage.file_names import hides, is_looked_for
 from ckptforge.storage.reading import describe_change
 from ckptforge.storage.store import Entry
-from ckptforge.text import listing
 
 
 class EarlierOutput:
@@ -36,7 +36,7 @@ class EarlierOutput:
         if foreign := sorted(in_the_way.difference(earlier_names)):
             message = f"{target.uri} holds {listing(foreign)}, which the earlier output did not write."
             raise ConversionError("output_exists", f"{message} Move that away, or choose a new location.")
-        entries = target.for_each(lambda file: self._as_written(file, earlier), earlier.files)
+        entries = target.store.for_each(lambda file: self._as_written(file, earlier), earlier.files)
         found = {name: entry.version for name, entry in zip(earlier_names, entries, strict=True) if entry}
         return found | {target.manifest_name: record.version}
 

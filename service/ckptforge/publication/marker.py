@@ -10,15 +10,15 @@ from uuid import uuid4
 import psutil
 from pydantic import BaseModel, Field
 
-from ckptforge.publication.names import attempts_with
+from ckptforge.publication.records import attempts_with
 from ckptforge.publication.target import Target
 
 running_here: set[str] = set()  # this process outlives its attempts
 
 
 @dataclass(frozen=True)
-class Authority:
-    """The service job that an output is written for. Outside the service there is none."""
+class Fence:
+    """Keeps a stale holder of a job from publishing. Outside the service there is none."""
 
     job_id: str | None = None
     claim: int = 0  # grows each time the job changes hands, so that a stale holder cannot undo a newer one's work
@@ -41,11 +41,11 @@ class Marker(BaseModel):
     committing: bool = Field(False, exclude=True)
 
     @classmethod
-    def of_this_process(cls, authority: Authority) -> Self:
+    def of_this_process(cls, fence: Fence) -> Self:
         return cls(
             attempt=uuid4().hex,
-            job_id=authority.job_id,
-            claim=authority.claim,
+            job_id=fence.job_id,
+            claim=fence.claim,
             host=socket.gethostname(),
             pid=os.getpid(),
             process_started=psutil.Process().create_time(),
@@ -77,8 +77,8 @@ class Marker(BaseModel):
     def rivals(self, target: Target) -> set[str]:
         return set(attempts_with("writer", target.manifest_name, target.file_names())) - {self.attempt}
 
-    def yields_to(self, authority: Authority) -> bool:
-        return self.job_id is not None and self.job_id == authority.job_id and self.claim <= authority.claim
+    def yields_to(self, fence: Fence) -> bool:
+        return self.job_id is not None and self.job_id == fence.job_id and self.claim <= fence.claim
 
     def writer_is_alive(self) -> bool | None:
         """None when the writer is on another machine."""

@@ -1,19 +1,19 @@
 """Ending an attempt that will not go on: its commit is finished if it was decided on, and undone if it was not."""
 
-from ckptforge.manifest import Manifest
 from ckptforge.publication.commit import Commit
-from ckptforge.publication.marker import Authority, Marker
+from ckptforge.publication.marker import Fence, Marker
 from ckptforge.publication.target import Target
+from ckptforge.schemas.manifest import Manifest
 from ckptforge.storage.folder import staged_path
 from ckptforge.storage.store import STAGING_PREFIX, Receipt
 
 
-def recover(target: Target, authority: Authority) -> Manifest | None:
+def recover(target: Target, fence: Fence) -> Manifest | None:
     """Clean up after a job's earlier attempts, dead or only stale. Returns the manifest if one of them finished."""
     for marker in Marker.find_all(target):
-        if marker.yields_to(authority):
+        if marker.yields_to(fence):
             settle(target, marker)
-    return published(target, authority.job_id)
+    return published(target, fence.job_id)
 
 
 def published(target: Target, job_id: str | None) -> Manifest | None:
@@ -42,9 +42,9 @@ def clear_away(target: Target, marker: Marker) -> None:
     unrecorded = [upload for upload in store.open_uploads(target.folder) if upload[0] in listed]
     # In this order: an attempt stores its writer record before it opens an upload under a name that others use.
     if unrecorded and not marker.rivals(target):
-        target.for_each(lambda upload: store.abort(*upload), unrecorded)
+        target.store.for_each(lambda upload: store.abort(*upload), unrecorded)
     trial_copies = [name for name in marker.names if name.startswith(STAGING_PREFIX)]
-    target.for_each(store.delete, map(target.locate, [*trial_copies, target.record(marker.attempt, "commit")]))
+    target.store.for_each(store.delete, map(target.locate, [*trial_copies, target.record(marker.attempt, "commit")]))
     shown = store.stat(target.locate(target.marker_name))
     if shown and marker.is_shown(target):
         store.delete(shown.uri, shown.version)
@@ -52,17 +52,19 @@ def clear_away(target: Target, marker: Marker) -> None:
 
 
 def _abort_uploads(target: Target, marker: Marker) -> None:
-    target.for_each(lambda name: target.store.abort(target.locate(name), marker.upload_ids[name]), marker.upload_ids)
+    target.store.for_each(
+        lambda name: target.store.abort(target.locate(name), marker.upload_ids[name]), marker.upload_ids
+    )
 
 
 def _settle_first_release(target: Target, marker: Marker) -> None:
     """It removed the old manifest as its commit began, and did not record the parts of its uploads to a bucket."""
     store, manifest = target.store, target.manifest_name
-    if store.remote:
+    if store.commits_by == "completion":
         store.abort(target.locate(manifest), marker.upload_ids[manifest])
         if not store.stat(target.locate(manifest)) and marker.is_shown(target):
             _abort_uploads(target, marker)
-            target.for_each(store.delete, map(target.locate, {*marker.names, *marker.replaced}))
+            target.store.for_each(store.delete, map(target.locate, {*marker.names, *marker.replaced}))
         return
     receipts = {}
     for name, upload_id in marker.upload_ids.items():

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import Manifest
 from ckptforge.recipe.output import IfExists
-from ckptforge.recipe.training import Training
+from ckptforge.schemas.manifest import Manifest
+from ckptforge.schemas.training import Training
 
 
 @dataclass(frozen=True)

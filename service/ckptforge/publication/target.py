@@ -1,24 +1,19 @@
 """Where an output's files go."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from ckptforge import limits, locations
-from ckptforge.errors import ConversionError
-from ckptforge.manifest import Manifest, manifest_name
-from ckptforge.publication.names import Record, record_name
-from ckptforge.recipe.output import format_of_single_file
-from ckptforge.storage import Storage
+from ckptforge.errors import ConversionError, tolerating
+from ckptforge.publication.records import Record, record_name
+from ckptforge.schemas.manifest import Manifest
+from ckptforge.storage import File, Storage, locations
+from ckptforge.storage.file_names import manifest_name, marker_name, single_file_of
 from ckptforge.storage.store import WritableStore
 
-T = TypeVar("T")
-R = TypeVar("R")
 M = TypeVar("M", bound=BaseModel)
-_REQUESTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Target:
 
     @property
     def single_file(self) -> str | None:
-        return locations.name(self.uri) if format_of_single_file(self.uri) and locations.parent(self.uri) else None
+        return single_file_of(self.uri)
 
     @property
     def folder(self) -> str:
@@ -42,7 +37,7 @@ class Target:
 
     @property
     def marker_name(self) -> str:
-        return f"{self.manifest_name}.in-progress"
+        return marker_name(self.manifest_name)
 
     def record(self, attempt: str, kind: Record) -> str:
         return record_name(self.manifest_name, attempt, kind)
@@ -64,20 +59,10 @@ class Target:
         return list(listing.files) if listing else []
 
     def read(self, name: str) -> bytes | None:
-        store = self.store
-        entry = store.stat(self.locate(name))
-        if entry is None:
-            return None
-        limits.require_within(entry.size, limits.JSON_BYTES, f"The size of {entry.uri}")
-        data = bytearray(entry.size)
-        try:
-            if data:
-                store.read_into(entry, 0, [memoryview(data)])
-        except ConversionError as error:
-            if error.code != "source_changed":
-                raise
-            return self.read(name)
-        return bytes(data)
+        while entry := self.store.stat(self.locate(name)):
+            with tolerating("source_changed"):
+                return File(entry, self.store, Storage()).read_all()
+        return None
 
     def read_record(self, name: str, kind: type[M]) -> M | None:
         data = self.read(name)
@@ -96,12 +81,6 @@ class Target:
         for name in names:
             if source := sources.get(locations.real(self.locate(name))):
                 raise ConversionError("invalid_recipe", f"The output would overwrite {source}. Choose a new location.")
-
-    def for_each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        if not self.store.remote:
-            return list(map(request, items))
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "publish") as threads:
-            return list(threads.map(request, items))
 
     def sync(self, names: Iterable[str]) -> None:
         for folder in {self.locate(name).rpartition("/")[0] or "/" for name in names}:

@@ -9,7 +9,7 @@ import yaml
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
-from ckptforge.text import decode, likely_slip
+from ckptforge.schemas.documents import likely_slip
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,7 +56,7 @@ def parse_document(data: bytes | str) -> Any:
     """Parse JSON, else YAML, refusing repeated keys."""
     limits.require_within(len(data), limits.RECIPE_BYTES, "The recipe's size in bytes")
     try:
-        text = decode(data) if isinstance(data, bytes) else data.removeprefix("\ufeff")
+        text = data.decode(json.detect_encoding(data)) if isinstance(data, bytes) else data.removeprefix("\ufeff")
         if not text.strip():
             raise ConversionError("invalid_recipe", "The recipe is empty. It needs at least a `source`.")
         try:

@@ -1,23 +1,20 @@
-"""The base model and the field types that recipes are made of."""
+"""The field types that recipes are made of."""
 
 import os
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from ckptforge import locations
 from ckptforge.errors import ConversionError
-from ckptforge.patterns import Pattern
-from ckptforge.text import parse_size
+from ckptforge.recipe.patterns import Pattern
+from ckptforge.schemas.fields import Name, not_boolean
+from ckptforge.storage import locations
 
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
-
-
-class Model(BaseModel):
-    """Unknown keys are refused, so that a typo never becomes a default."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 def _checked_by(check: Callable[[str], object]) -> AfterValidator:
@@ -39,17 +36,13 @@ def _dtype_name(value: Any) -> Any:
 
 
 def _size(value: Any) -> Any:
-    return parse_size(value) if isinstance(value, str) else not_boolean(value)
-
-
-def not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("a number is needed, not true or false")
-    return value
-
-
-def _number_as_text(value: Any) -> Any:
-    return str(value) if type(value) is int else value
+    """Bytes from `1000`, `5GB` (decimal) or `5 GiB` (binary). pydantic's ByteSize would take `5,5GB` for 5 bytes."""
+    if not isinstance(value, str):
+        return not_boolean(value)
+    if not (found := _SIZE.fullmatch(value.strip())):
+        raise ValueError(f"{value!r} is not a size; write it like 5GB or 512MiB")
+    number, prefix, binary = found.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
 
 
 def _path_as_text(value: Any) -> Any:
@@ -62,9 +55,7 @@ def one_or_many(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(_path_as_text), _checked_by(locations.normalize)]
 Regex = Annotated[str, Field(min_length=1), _checked_by(Pattern)]
-Name = Annotated[str, Field(min_length=1, max_length=1000), BeforeValidator(_number_as_text)]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(one_or_many)]
-Count = Annotated[int, Field(ge=0, le=2**40), BeforeValidator(not_boolean)]
 Positive = Annotated[int, Field(ge=1, le=2**40), BeforeValidator(not_boolean)]
 Number = Annotated[float, BeforeValidator(not_boolean)]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]

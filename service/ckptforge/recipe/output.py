@@ -4,15 +4,11 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from ckptforge.recipe.fields import Dtype, Location, Model, Name, Number, Size
+from ckptforge.recipe.fields import Dtype, Location, Number, Size
+from ckptforge.schemas.fields import Model, Name
+from ckptforge.storage.file_names import format_of_single_file
 
 IfExists = Literal["error", "replace", "own_run"]
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
-
-
-def format_of_single_file(uri: str) -> str | None:
-    """The format that a location's ending names; None for a folder."""
-    return next((format for suffix, format in _FORMAT_BY_SUFFIX.items() if uri.rstrip("/").endswith(suffix)), None)
 
 
 class Output(Model):

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from ckptforge.recipe.fields import Count, Location, Model, Name
+from ckptforge.recipe.fields import Location
+from ckptforge.schemas.fields import Count, Model, Name
 
 
 def _long_form(value: Any) -> Any:

@@ -9,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.documents import check_document
-from ckptforge.recipe.steps import STEP_BY_OP
-from ckptforge.text import did_you_mean
+from ckptforge.recipe.steps.catalog import STEP_BY_OP
+from ckptforge.schemas.messages import did_you_mean
 
 M = TypeVar("M", bound=BaseModel)
 

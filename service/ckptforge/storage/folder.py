@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,7 +38,7 @@ def _entry(path: str, status: os.stat_result) -> Entry:
 
 
 class FolderStore(WritableStore):
-    remote = False
+    remote, commits_by = False, "rename"
 
     def __init__(self) -> None:
         self._syncer = ThreadPoolExecutor(1, "sync")
@@ -126,6 +126,16 @@ class FolderStore(WritableStore):
             return
         with _coded("remove", uri), suppress(NotADirectoryError):
             Path(uri).unlink(missing_ok=True)
+
+    def delete_tree(self, uri: str) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                shutil.rmtree(uri)  # which follows no link
+        except OSError as error:
+            raise ConversionError("access_denied", f"Could not remove {uri}: {error.strerror or error}.") from error
+
+    def absent_folders(self, uris: Iterable[str]) -> list[str]:
+        return sorted({str(folder) for uri in uris for folder in Path(uri).parents if not folder.exists()})[::-1]
 
     def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from ckptforge.manifest import WrittenFile
-from ckptforge.storage import File
+from ckptforge.schemas.manifest import WrittenFile
+from ckptforge.storage.storage import File
 
 T = TypeVar("T")
 R = TypeVar("R")

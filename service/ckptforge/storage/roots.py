@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from ckptforge import locations
 from ckptforge.errors import ConversionError
+from ckptforge.storage import locations
 
 _WHOLE_SCHEMES = ("s3://", "hf://")
 
@@ -13,16 +13,11 @@ class Roots:
         self._setting = setting
         self._roots = [_resolve(root) for root in roots]
 
-    def allows(self, uri: str) -> bool:
-        target = locations.real(uri)
-        return any(
-            locations.is_within(target, root) or (root.startswith("hf://") and target.startswith(f"{root}@"))
-            for root in self._roots
-        )
-
     def require(self, uri: str) -> None:
-        if not self.allows(uri):
-            through_link = " leads, through a link," if locations.real(uri) != uri else " is"
+        target = locations.real(uri)
+        revisions = tuple(f"{root}@" for root in self._roots if root.startswith("hf://"))
+        if not (target.startswith(revisions) or any(locations.is_within(target, root) for root in self._roots)):
+            through_link = " leads, through a link," if target != uri else " is"
             root = "/".join(uri.split("/")[:3]) if locations.scheme(uri) == "s3" else "its folder"
             advice = f"Add {root} there and restart the service."
             raise ConversionError("access_denied", f"{uri}{through_link} outside {self._setting}. {advice}")

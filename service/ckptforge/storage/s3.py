@@ -11,8 +11,8 @@ from urllib3.exceptions import HTTPError
 
 from ckptforge.errors import ConversionError
 from ckptforge.storage.patience import PassingFault, Patience
-from ckptforge.storage.s3_client import make_client, split
-from ckptforge.storage.s3_faults import ask, error_name, status
+from ckptforge.storage.s3_client import make_client, presigned_url, split
+from ckptforge.storage.s3_faults import ask, error_name, status, tolerating
 from ckptforge.storage.s3_upload import STAMP_KEY, PartSender, S3Upload, checksum
 from ckptforge.storage.store import Entry, Listing, Receipt, Upload, WritableStore, source_changed
 
@@ -25,7 +25,7 @@ _SLICE_BYTES = 2**20  # a larger `readinto` makes a hidden copy of its whole siz
 
 
 class S3Store(WritableStore):
-    remote = True
+    remote, commits_by = True, "completion"
 
     def __init__(self, patience: Patience) -> None:
         self.patience = patience
@@ -35,6 +35,17 @@ class S3Store(WritableStore):
 
     def ask(self, action: str, uri: str, request: Callable[["S3Client"], T]) -> T:
         return ask(self.patience, action, uri, lambda: request(self._the_client()))
+
+    def call(self, action: str, uri: str, operation: str, *tolerated: int | str, **fields: Any) -> Any:
+        """One operation on one object. Its reply is empty where it was refused with a tolerated status or name."""
+        bucket, key = split(uri)
+
+        def request(client: "S3Client") -> Any:
+            with tolerating(*tolerated):
+                return getattr(client, operation)(Bucket=bucket, Key=key, **fields)
+            return {}
+
+        return self.ask(action, uri, request)
 
     def _the_client(self) -> "S3Client":
         with self._lock:
@@ -49,17 +60,7 @@ class S3Store(WritableStore):
         return entry if found == stamp else None
 
     def _head(self, uri: str) -> tuple[Entry | None, str | None]:
-        bucket, key = split(uri)
-
-        def request(client: "S3Client") -> Any:
-            try:
-                return client.head_object(Bucket=bucket, Key=key)
-            except ClientError as error:
-                if status(error) == 404:
-                    return {}
-                raise
-
-        head = self.ask("read", uri, request) if key else {}
+        head = self.call("read", uri, "head_object", 404) if split(uri)[1] else {}
         if "directory" in head.get("ContentType", "") or "ETag" not in head:
             return None, None
         metadata = {name.lower(): value for name, value in head["Metadata"].items()}
@@ -79,47 +80,25 @@ class S3Store(WritableStore):
         return S3Upload(self, self._sender, uri, size, attempt)
 
     def complete(self, uri: str, receipt: Receipt) -> bool:
-        bucket, key = split(uri)
-        parts: Any = [{"PartNumber": number, **part} for number, part in enumerate(receipt.parts, 1)]
-
-        def request(client: "S3Client") -> None:
-            try:
-                client.complete_multipart_upload(
-                    Bucket=bucket, Key=key, UploadId=receipt.upload_id, MultipartUpload={"Parts": parts}
-                )
-            except ClientError as error:
-                if error_name(error) not in ("NoSuchUpload", "InvalidPart"):
-                    raise
-
-        self.ask("complete", uri, request)
+        parts = [{"PartNumber": number, **part} for number, part in enumerate(receipt.parts, 1)]
+        upload = {"UploadId": receipt.upload_id, "MultipartUpload": {"Parts": parts}}
+        self.call("complete", uri, "complete_multipart_upload", "NoSuchUpload", "InvalidPart", **upload)
         # The reply proves nothing. After a lost one, the retry finds no upload although the first try worked.
         # And Amazon reports success, but shows no object, if the key was deleted after the upload was opened.
         return self.stamped(uri, receipt.stamp) is not None
 
     def abort(self, uri: str, upload_id: str) -> None:
-        bucket, key = split(uri)
-
-        def request(client: "S3Client") -> None:
-            try:
-                client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=upload_id)
-            except ClientError as error:
-                if status(error) != 404:
-                    raise
-
-        self.ask("abort the upload of", uri, request)
+        self.call("abort the upload of", uri, "abort_multipart_upload", 404, UploadId=upload_id)
 
     def open_uploads(self, folder: str) -> list[tuple[str, str]]:
         bucket, key = split(folder)
 
         def request(client: "S3Client") -> list[tuple[str, str]]:
             pages = client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=key and f"{key}/")
-            try:
-                uploads = [item for page in pages for item in page.get("Uploads", [])]
-            except ClientError as error:
-                if status(error) in (403, 404, 501):  # listing is a bonus: recorded ids do the fencing
-                    return []
-                raise
-            return [(f"s3://{bucket}/{item['Key']}", item["UploadId"]) for item in uploads]
+            with tolerating(403, 404, 501):  # listing is a bonus: recorded ids do the fencing
+                uploads = (item for page in pages for item in page.get("Uploads", []))
+                return [(f"s3://{bucket}/{item['Key']}", item["UploadId"]) for item in uploads]
+            return []
 
         return self.ask("list uploads in", folder, request)
 
@@ -136,20 +115,18 @@ class S3Store(WritableStore):
             return
 
         def request(client: "S3Client") -> None:
-            try:
+            with tolerating(404):
                 condition = {"IfMatch": f'"{version}"'} if version else {}
                 _conditionally(client.delete_object, {"Bucket": bucket, "Key": key}, condition)
-            except ClientError as error:
-                if status(error) != 404:
-                    raise
 
         self.ask("remove", uri, request)
 
-    def sync_folder(self, uri: str) -> None:
-        """A store's reply already means that the change is durable."""
+    def delete_tree(self, uri: str) -> None:
+        self.for_each(lambda upload: self.abort(*upload), self.open_uploads(uri))
+        self.for_each(lambda name: self.delete(f"{uri}/{name}"), self.names_under(uri))
 
-    def free_bytes(self, uri: str) -> int | None:
-        return None
+    def link(self, uri: str, public_endpoint: str | None, seconds: int) -> str:
+        return presigned_url(uri, public_endpoint, seconds)
 
 
 def _conditionally(call: Callable[..., object], request: dict[str, Any], condition: dict[str, str]) -> None:
@@ -166,18 +143,15 @@ def _conditionally(call: Callable[..., object], request: dict[str, Any], conditi
 def _list(client: "S3Client", uri: str) -> Listing | None:
     bucket, key = split(uri)
     prefix = f"{key}/" if key else ""  # with the slash, checkpoint-5 does not list checkpoint-50
-    files, folders, exists = {}, set(), not key
-    try:
+    files, folders, exists = {}, set(), False
+    with tolerating("NoSuchBucket"):
         for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
             folders |= {item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", [])}
             for item in page.get("Contents", []):
                 exists, name = True, item["Key"][len(prefix) :]
                 if name and "/" not in name and not name.endswith("_$folder$"):  # else a folder marker
                     files[name] = Entry(f"{uri}/{name}", item["Size"], item["ETag"].strip('"'))
-    except ClientError as error:
-        if error_name(error) == "NoSuchBucket":
-            return None
-        raise
+        exists = exists or not key
     if not (exists or folders):
         return None
     real_files = {name: files[name] for name in sorted(files) if files[name].size or name not in folders}

@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import ClientError
 from botocore.loaders import Loader, create_loader
 from botocore.session import get_session
 
 from ckptforge.storage.patience import Patience
-from ckptforge.storage.s3_faults import ask, status
+from ckptforge.storage.s3_faults import ask, tolerating
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -75,9 +74,6 @@ def _region_of(bucket: str) -> str:
         regions.extend(re.findall(r"/\d{8}/([\w-]+)/s3", str(request.headers.get("Authorization"))))
 
     client.meta.events.register("before-send.s3", note_region)
-    try:
+    with tolerating(*range(500)):  # a refusal comes after the redirection, so it serves as well
         client.head_bucket(Bucket=bucket)
-    except ClientError as error:  # a refusal comes after the redirection, so it serves as well
-        if status(error) >= 500:
-            raise
     return regions[-1]

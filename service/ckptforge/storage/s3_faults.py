@@ -1,7 +1,8 @@
 """What each fault of an S3 request means: whether to ask again, and what to tell the user."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from botocore import exceptions
@@ -26,7 +27,7 @@ def ask(patience: Patience, action: str, uri: str, request: Callable[[], T]) -> 
         try:
             return request()
         except ClientError as error:
-            raise _answered(f"Could not {action} {uri}", error) from error
+            raise _refusal(f"Could not {action} {uri}", error) from error
         except (BotoCoreError, OSError, ValueError) as error:
             raise _unanswered(f"Could not {action} {uri}", error) from error
         except RuntimeError as error:
@@ -52,7 +53,17 @@ def error_name(error: ClientError) -> str:
     return error.response.get("Error", {}).get("Code") or str(status(error))
 
 
-def _answered(failed: str, error: ClientError) -> ConversionError:
+@contextmanager
+def tolerating(*answers: int | str) -> Iterator[None]:
+    """Passes over a refusal with one of these statuses or names."""
+    try:
+        yield
+    except ClientError as error:
+        if status(error) not in answers and error_name(error) not in answers:
+            raise
+
+
+def _refusal(failed: str, error: ClientError) -> ConversionError:
     """Servers' messages can quote keys and signed URLs, so only the error's name is passed on."""
     name = error_name(error)
     answered = f"{failed}: the store answered {name}."

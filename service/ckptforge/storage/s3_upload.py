@@ -11,12 +11,10 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from botocore.exceptions import ClientError
-
 from ckptforge.errors import ConversionError
 from ckptforge.storage.patience import Patience
 from ckptforge.storage.s3_client import split
-from ckptforge.storage.s3_faults import status
+from ckptforge.storage.s3_faults import tolerating
 from ckptforge.storage.store import Entry, Receipt, Upload
 
 if TYPE_CHECKING:
@@ -99,11 +97,11 @@ class S3Upload(Upload):
         self._parts: list[Future[Part]] = []
         self._checked = 0
         self._quoted = ["ETag"]
-        request: dict[str, Any] = {"Bucket": self._bucket, "Key": key, "Metadata": {STAMP_KEY: attempt}}
+        request: dict[str, Any] = {"Metadata": {STAMP_KEY: attempt}}
         if _is_directory_bucket(self._bucket):
             request["ChecksumAlgorithm"] = "CRC32"
             self._quoted.append("ChecksumCRC32")
-        self.id = store.ask("write", uri, lambda client: client.create_multipart_upload(**request))["UploadId"]
+        self.id = store.call("write", uri, "create_multipart_upload", **request)["UploadId"]
         self._address: dict[str, Any] = {"Bucket": self._bucket, "Key": key, "UploadId": self.id}
 
     def write(self, data: memoryview) -> None:
@@ -140,11 +138,8 @@ class S3Upload(Upload):
 
     def _require_answer(self, client: Any) -> None:
         """A store may take a whole part before it refuses it. So in an outage, only this small request is repeated."""
-        try:
+        with tolerating(*range(500)):
             client.head_object(Bucket=self._bucket, Key=self._address["Key"])
-        except ClientError as error:
-            if status(error) >= 500:
-                raise
 
     def copy(self, original: Entry) -> None:
         for start in range(0, original.size, self._part_size):
@@ -153,21 +148,12 @@ class S3Upload(Upload):
 
     def _copy_part(self, original: Entry, start: int, size: int, number: int) -> Part:
         bucket, key = split(original.uri)
-        request = self._address | {"CopySource": {"Bucket": bucket, "Key": key}, "PartNumber": number}
+        request = {"UploadId": self.id, "CopySource": {"Bucket": bucket, "Key": key}, "PartNumber": number}
         if size < original.size:  # Amazon takes no range of a small object
             request["CopySourceRange"] = f"bytes={start}-{start + size - 1}"
 
-        def copy_in_store(client: Any) -> Part | None:
-            try:
-                result = client.upload_part_copy(**request)["CopyPartResult"]
-            except ClientError as error:
-                if status(error) in (400, 501):  # Google Cloud Storage cannot
-                    return None
-                raise
-            return {name: result[name] for name in self._quoted}
-
-        if part := self._store.ask("write", self.uri, copy_in_store):
-            return part
+        if copied := self._store.call("write", self.uri, "upload_part_copy", 400, 501, **request):  # GCS cannot
+            return {name: copied["CopyPartResult"][name] for name in self._quoted}
         body = bytearray(size)
         self._store.read_into(original, start, [memoryview(body)])
         return self._upload_part(body, number)

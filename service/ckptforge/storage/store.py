@@ -1,12 +1,17 @@
 """What a place that holds files must be able to do. Faults leave a store as coded errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
 from ckptforge.errors import ConversionError
 
 STAGING_PREFIX = ".ckptforge-staging-"  # of an attempt's hidden folder, for files that are not yet to be seen
+_REQUESTS_AT_ONCE = 16
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,21 @@ class Store(ABC):
     @abstractmethod
     def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill each buffer in turn from one run of bytes. The caller keeps within the file and asks for some."""
+
+    def names_under(self, uri: str) -> set[str]:
+        """Of the files at any depth."""
+        listing = self.children(uri) or Listing({}, [])
+        return {*listing.files, *(f"{at}/{name}" for at in listing.folders for name in self.names_under(f"{uri}/{at}"))}
+
+    def for_each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Side by side, where waiting for the store is most of the work."""
+        if not self.remote:
+            return list(map(work, items))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "request") as threads:
+            return list(threads.map(work, items))
+
+    def writable(self, uri: str) -> "WritableStore":
+        raise ConversionError("invalid_recipe", f"{uri} is read-only.")
 
 
 @dataclass(frozen=True)
@@ -86,6 +106,11 @@ class Upload(ABC):
 
 
 class WritableStore(Store):
+    commits_by: Literal["rename", "completion"]  # only a file that will be renamed can be read before it appears
+
+    def writable(self, uri: str) -> "WritableStore":
+        return self
+
     @abstractmethod
     def begin(self, uri: str, size: int, attempt: str, memory: int) -> Upload:
         """Open an upload of about `size` bytes. All uploads together buffer about `memory` bytes."""
@@ -115,12 +140,26 @@ class WritableStore(Store):
         """Remove a file if it exists and, where one is given, is that version."""
 
     @abstractmethod
-    def sync_folder(self, uri: str) -> None:
-        """Make what was completed or deleted in a folder survive a power cut."""
+    def delete_tree(self, uri: str) -> None:
+        """Remove a folder with all in it. Safe to repeat, and to do from two places at once."""
 
-    @abstractmethod
+    def sync_folder(self, uri: str) -> None:
+        """Make what was completed or deleted in a folder survive a power cut, if a reply does not mean that."""
+
+    def absent_folders(self, uris: Iterable[str]) -> list[str]:
+        """Those that writing these files would make, innermost first, in a store that has folders."""
+        return []
+
+    def remove_if_empty(self, folder: str) -> None:
+        """Likewise."""
+
     def free_bytes(self, uri: str) -> int | None:
         """The room for new files at `uri`, which need not exist. None if the store sets no limit."""
+        return None
+
+    def link(self, uri: str, public_endpoint: str | None, seconds: int) -> str | None:
+        """A URL that serves the file to anyone for a while, if the store makes those."""
+        return None
 
 
 def source_changed(uri: str) -> ConversionError:

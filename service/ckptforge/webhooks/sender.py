@@ -14,9 +14,9 @@ import httpx
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.database import LedgerUnavailable
 from ckptforge.ledger.deliveries import Deliveries, Delivery
+from ckptforge.schemas.signatures import signed_headers
 from ckptforge.version import __version__
 from ckptforge.webhooks.addresses import AddressPolicy
-from ckptforge.webhooks.signatures import signed_headers
 
 log = logging.getLogger(__name__)
 RETRY_DELAYS = (2, 10, 60, 300, 1800, 7200, 18_000, 36_000)

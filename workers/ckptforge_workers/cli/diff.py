@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ckptforge.cli.terminal import JsonFlag, at_most, note, progress_bar, reporting_errors, say, say_json
 from ckptforge.errors import ConversionError
-from ckptforge.text import group_by_layer
-from ckptforge_workers.cli.terminal import JsonFlag, note, progress_bar, reporting_errors, say, say_json
+from ckptforge.schemas.messages import group_by_layer
 
 if TYPE_CHECKING:
     from ckptforge_workers.engine.comparison import Comparison
@@ -61,9 +61,8 @@ def _show(found: "Comparison") -> None:
         "Values, largest difference first": list(_folded_values(found)),
     }
     for title, lines in sections.items():
-        rest = [f"and {len(lines) - _MOST_LINES:,} more; --json has all"] if len(lines) > _MOST_LINES else []
         if lines:
-            say("\n  ".join([f"{title}:", *lines[:_MOST_LINES], *rest]))
+            say("\n  ".join([f"{title}:", *at_most(lines, _MOST_LINES)]))
     beyond = sum(bool(difference.beyond_tolerance) for difference in found.values.values())
     counts = {
         "equal": found.compared - len(found.values),

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ckptforge.text import format_size, group_by_layer, listing
-from ckptforge_workers.cli import recipes
-from ckptforge_workers.cli.terminal import JsonFlag, note, reporting_errors, say, say_json
+from ckptforge.cli import recipes
+from ckptforge.cli.terminal import JsonFlag, at_most, note, reporting_errors, say, say_json
+from ckptforge.schemas.messages import format_size, group_by_layer, listing
 
 if TYPE_CHECKING:
     from ckptforge_workers.engine.inspection import Inspection, TensorSummary
@@ -53,10 +53,8 @@ def _show(found: "Inspection") -> None:
     say(f"Model   {kind}{len(found.tensors):,} tensors, {found.parameters:,} parameters")
     say(f"Check   {found.check}")
     say(f"Dtypes  {', '.join(f'{name} {format_size(size)}' for name, size in found.bytes_by_dtype.items())}")
-    for names in found.ties[:_MOST_TIES]:
-        say(f"Tied    {listing(names)}")
-    if len(found.ties) > _MOST_TIES:
-        say(f"        and {len(found.ties) - _MOST_TIES:,} more; --json has all")
+    for line in at_most(list(map(listing, found.ties)), _MOST_TIES):
+        say(f"Tied    {line}")
     for entry in found.lineage:
         say(f"Lineage {entry['op']} {entry['adapter']}")
     if found.files:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from ckptforge.cli.terminal import reporting_errors
 from ckptforge.errors import ConversionError
-from ckptforge_workers.cli.terminal import reporting_errors
 from ckptforge_workers.runner.stops import stop_signals
 
 
@@ -30,11 +30,11 @@ def serve(
 
     import uvicorn
 
-    from ckptforge.api import create_app
     from ckptforge.api.access import is_loopback
+    from ckptforge.api.app import create_app
     from ckptforge.logs import configure_logging
     from ckptforge.settings import Settings
-    from ckptforge_workers.runner.fleet import Fleet
+    from ckptforge_workers.runner.local_workers import LocalWorkers
 
     with reporting_errors(as_json=False):
         settings = Settings.from_environment()
@@ -58,7 +58,7 @@ def serve(
         # uvicorn raises the signal again once it has stopped, which must not cut the workers' shutdown short.
         for stop in stop_signals():
             signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
-        with Fleet(workers):
+        with LocalWorkers(workers):
             server.run([listener])
 
 

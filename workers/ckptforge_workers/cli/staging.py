@@ -5,22 +5,21 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
-from ckptforge import locations
+from ckptforge.cli.terminal import note, progress_bar
 from ckptforge.client import inputs
 from ckptforge.client.staging import Stage, checked_stage
 from ckptforge.errors import ConversionError
-from ckptforge.progress import Progress
 from ckptforge.recipe import Recipe
-from ckptforge.recipe.fields import Model
+from ckptforge.recipe.recipe import with_each_model
 from ckptforge.recipe.source import Source
-from ckptforge.storage import File, Storage
+from ckptforge.schemas.fields import Model
+from ckptforge.schemas.progress import Progress
+from ckptforge.storage import File, Storage, locations
+from ckptforge.storage.file_names import ADAPTER_CONFIG, is_input
 from ckptforge.storage.store import Entry
-from ckptforge_workers.cli.terminal import note, progress_bar
-from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG
-from ckptforge_workers.readers.detection import read_source
+from ckptforge_workers.readers.opening import read_source
 from ckptforge_workers.readers.sniffing import is_checkpoint
 
 
@@ -38,31 +37,24 @@ class StagedInputs:
         self._files: dict[str, Entry] = {}
         self._inputs = 0
         try:
-            self.recipe: Recipe = self._rewritten(recipe.absolute())
+            self.recipe = with_each_model(recipe.absolute(), self._staged)
         except OSError as error:
             raise ConversionError("access_denied", f"Could not read {error.filename}: {error.strerror}.") from error
         self.temporary_copy = self.uri if self._files else None
 
-    def _rewritten(self, value: Any, is_base: bool = False) -> Any:
-        if isinstance(value, list):
-            return list(map(self._rewritten, value))
-        if not isinstance(value, Model):
-            return value
-        update = {name: self._rewritten(item, is_base=name == "base") for name, item in value}
-        if isinstance(value, Source) and locations.scheme(value.uri) == "file":
-            update["uri"] = self._place(Path(value.uri), _files_of(value, is_base))
-        if (config := update.get("adapter_config")) and locations.scheme(config) == "file":
-            update["adapter_config"] = self._place(Path(config), {Path(config)})
-        return value.model_copy(update=update)
+    def _staged(self, model: Model, field: str) -> dict[str, str]:
+        if isinstance(model, Source) and locations.scheme(model.uri) == "file":
+            return {"uri": self._place(Path(model.uri), _files_of(model, is_base=field == "base"))}
+        if (config := getattr(model, "adapter_config", None)) and locations.scheme(config) == "file":
+            return {"adapter_config": self._place(Path(config), {Path(config)})}
+        return {}
 
     def _place(self, location: Path, files: set[Path]) -> str:
         """Where `location` will be. Its folder keeps its name, which may be a tag or hold a step's number."""
         self._inputs += 1
         top = Path(os.path.commonpath([location, *(file.parent for file in files)])).parent
         for path in sorted(files):
-            if (file := Storage().file(str(path))) is None:
-                raise ConversionError("source_not_found", f"No file is at {path}. Check the spelling.")
-            self._files[f"{self._inputs}/{path.relative_to(top).as_posix()}"] = file.entry
+            self._files[f"{self._inputs}/{path.relative_to(top).as_posix()}"] = Storage().require_file(str(path)).entry
         return f"{self.uri}/{self._inputs}/{location.relative_to(top).as_posix()}"
 
     @contextmanager
@@ -113,7 +105,7 @@ def _files_of(source: Source, is_base: bool) -> set[Path]:
     adapter_config = checkpoint.origin.beside(ADAPTER_CONFIG)
     opened = [storage.open(entry) for entry in storage.opened.values()]
     # In search of oddly named weights, the reader looks into other files too.
-    files = {Path(file.uri) for file in opened if inputs.is_input(file.name) or is_checkpoint(file)}
+    files = {Path(file.uri) for file in opened if is_input(file.name) or is_checkpoint(file)}
     files |= {Path(file.uri) for file in checkpoint.files.values() if isinstance(file, File)}
     for folder in (Path(each.uri) for each in checkpoint.origin.folders):
         files.update(inputs.side_files(folder))

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ckptforge_workers.cli import recipes, remote
-from ckptforge_workers.cli.terminal import JsonFlag, note, reporting_errors
+from ckptforge.cli import recipes, remote
+from ckptforge.cli.terminal import JsonFlag, note
 
 
 @recipes.takes_recipe
@@ -33,10 +33,8 @@ def submit(
     ckptforge submit runs/exp7/checkpoint-500 --stage s3://scratch/staging --wait
     ckptforge submit --recipe recipe.yaml --metadata run=exp7 --json
     """
-    from ckptforge.client import Client
-
     waits = wait or dry_run or wait_seconds is not None  # a plan is of no use unseen
-    with reporting_errors(as_json), Client(url) as client:
+    with remote.connected(url, as_json) as client:
         recipe, staged = recipes.build_recipe(arguments), None
         request: dict[str, Any] = {
             "dry_run": dry_run,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ckptforge_workers.cli.terminal import reporting_errors
+from ckptforge.cli.terminal import reporting_errors
 
 
 def worker(

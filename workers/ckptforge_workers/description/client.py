@@ -145,7 +145,7 @@ def _hang_up() -> None:
 
 
 @cache
-def _answerer() -> bytes:
+def answerer() -> bytes:
     """All that an answer depends on besides its question."""
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).with_name("helper").glob("*.py")))
     return hashlib.sha256(version("transformers").encode() + code).digest()
@@ -154,7 +154,7 @@ def _answerer() -> bytes:
 def _cache_file(line: bytes) -> Path:
     """No output has a file with this ending, so no job can write an answer."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptforge")  # noqa: PTH111
-    return folder / f"{hashlib.sha256(_answerer() + line).hexdigest()}.answer"
+    return folder / f"{hashlib.sha256(answerer() + line).hexdigest()}.answer"
 
 
 def _remember(file: Path, text: bytes) -> None:

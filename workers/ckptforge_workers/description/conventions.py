@@ -8,6 +8,7 @@ from ckptforge_workers.description.fields import text_sections
 from ckptforge_workers.naming import is_adapter_tensor
 from ckptforge_workers.tensors import LazyTensor
 
+TIE_FLAG = "tie_word_embeddings"
 HEAD_NAME = re.compile(r"(^|\.)(lm_head|lm_head\.decoder|predictions\.decoder|embed_out)\.weight$")
 EMBEDDING_NAME = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared|tok_embeddings)\.weight$")
 _HEAD_BIAS = re.compile(r"(^|\.)(lm_head|lm_head\.decoder|predictions|predictions\.decoder)\.bias$")
@@ -26,7 +27,9 @@ def is_per_token(name: str) -> bool:
 
 def may_tie(config: Mapping[str, Any]) -> bool:
     """Older configs leave the setting out where it is true."""
-    said = (
-        section["tie_word_embeddings"] for section in text_sections(config)[::-1] if "tie_word_embeddings" in section
-    )
+    said = (section[TIE_FLAG] for section in text_sections(config)[::-1] if TIE_FLAG in section)
     return bool(config) and next(said, True) is True
+
+
+def token_rows(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
+    return {name: tensor.shape[0] for name, tensor in tensors.items() if tensor.ndim and is_per_token(name)}

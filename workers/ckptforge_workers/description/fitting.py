@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.client import Undescribed
 from ckptforge_workers.description.leftovers import COMPUTED, LAYER, sort_leftovers
 from ckptforge_workers.description.model import Family, Model, family_of, model_of
@@ -27,13 +28,13 @@ def view_of(
     That other must use all `essential` tensors that the config's does: by default, all. `deliberate` names were chosen
     by a step, and are not taken for wrapped ones. `as_known` takes custom code for the known model of its type.
     """
+    if evidence := quantized_by(checkpoint):
+        return View(checkpoint, undescribed=Undescribed(f"the weights are quantized ({evidence})"))
     try:
-        if evidence := quantized_by(checkpoint):
-            raise Undescribed(f"the weights are quantized ({evidence})")
         family = family_of(checkpoint.config)
         view = _best_class(checkpoint, family, essential, deliberate)
     except Undescribed as reason:
-        custom = checkpoint.config.get("auto_map") and not quantized_by(checkpoint)
+        custom = checkpoint.config.get("auto_map")
         return View(checkpoint, undescribed=Undescribed("the model has custom code") if custom else reason)
     is_custom = checkpoint.config.get("auto_map") or (checkpoint.config.get("architectures") and not family.named)
     if is_custom and not as_known and _has_own_layout(view):
@@ -101,7 +102,7 @@ def with_true_class(
 
 def without_old_head(view: View, base: View, trained: Collection[str] = ()) -> Checkpoint:
     old_head = set(view.leftover).intersection({*base.checkpoint.tensors, *base.implied}).difference(trained)
-    return view.checkpoint.with_tensors(item for item in view.checkpoint.tensors.items() if item[0] not in old_head)
+    return view.checkpoint.without(old_head)
 
 
 def _offered(checkpoint: Checkpoint, model: Model) -> list[str]:

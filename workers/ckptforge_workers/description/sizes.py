@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.client import Undescribed
 from ckptforge_workers.description.fields import Path, walk, with_fields
 from ckptforge_workers.description.model import Model, family_of, model_of

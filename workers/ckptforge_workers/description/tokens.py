@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint, Json
+from ckptforge.storage.file_names import CONFIG, TOKENIZER_CONFIG
+from ckptforge_workers.checkpoint import Checkpoint, Json
 from ckptforge_workers.description.fields import text_sections
 from ckptforge_workers.findings import Finding
 
@@ -48,7 +49,7 @@ def with_padding(checkpoint: Checkpoint) -> tuple[Checkpoint, list[Finding]]:
 
 
 def _padding_of_tokenizer(checkpoint: Checkpoint) -> int | None:
-    settings = (checkpoint.json("tokenizer_config.json") or {}) | (checkpoint.json("special_tokens_map.json") or {})
+    settings = (checkpoint.json(TOKENIZER_CONFIG) or {}) | (checkpoint.json("special_tokens_map.json") or {})
     token = settings.get("pad_token")
     token = token.get("content") if isinstance(token, dict) else token
     if not isinstance(token, str):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import conventions
 from ckptforge_workers.description.client import Undescribed

@@ -3,22 +3,22 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 
-from ckptforge.progress import Progress
 from ckptforge.recipe import Recipe
+from ckptforge.schemas.progress import Progress
 from ckptforge.storage import Storage
+from ckptforge.storage.file_names import CONFIG
 from ckptforge.storage.reading import read_ahead
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
-from ckptforge_workers.description.conventions import EMBEDDING_NAME, HEAD_NAME
-from ckptforge_workers.description.fitting import view_of
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.conventions import is_per_token
 from ckptforge_workers.description.meaning import disagreements
-from ckptforge_workers.description.view import View
+from ckptforge_workers.description.ties import stand_ins
 from ckptforge_workers.engine.runtime import coded_faults, exact_arithmetic
-from ckptforge_workers.readers import open_source
+from ckptforge_workers.readers.opening import open_source
 from ckptforge_workers.tensors import LazyTensor, dtype_name
 from ckptforge_workers.tensors.dtypes import is_packed
 
@@ -95,9 +95,9 @@ def compare(
 def _pair_up(a: Checkpoint, b: Checkpoint, result: Comparison) -> dict[str, Pair]:
     """The tensors whose values can be compared. All else goes into `result`."""
     pairs = {}
-    views = cache(view_of)  # needed only where the names differ
+    twins = [_stand_ins(a, b), _stand_ins(b, a)]
     for name in {**a.tensors, **b.tensors}:
-        in_a, in_b = (name if name in x.tensors else _tied_name(name, views(x), y) for x, y in ((a, b), (b, a)))
+        in_a, in_b = (name if name in x.tensors else tied.get(name) for x, tied in zip((a, b), twins, strict=True))
         if in_a is None or in_b is None:
             (result.only_in_b if in_a is None else result.only_in_a).append(name)
             continue
@@ -113,14 +113,9 @@ def _pair_up(a: Checkpoint, b: Checkpoint, result: Comparison) -> dict[str, Pair
     return pairs
 
 
-def _tied_name(name: str, side: View, other: Checkpoint) -> str | None:
-    """For a name that this side does not store: the one that a loader would take for it."""
-    if CONFIG not in side.checkpoint.files:  # then only the other side can say
-        twins = (twin for twin, item in other.tensors.items() if item is other.tensors[name])
-        may_be_tied = HEAD_NAME.search(name) or EMBEDDING_NAME.search(name) or name.endswith(".decoder.bias")
-        return next((twin for twin in twins if twin in side.tensors), None) if may_be_tied else None
-    source = side.implied.get(side.locate([name]).get(name, "")) if side.implied else None
-    return side.sources.get(source, [source])[0] if source else None
+def _stand_ins(side: Checkpoint, other: Checkpoint) -> dict[str, str]:
+    """Without a config, no loader would tie more than the head and the embedding."""
+    return {name: twin for name, twin in stand_ins(side, other).items() if CONFIG in side.files or is_per_token(name)}
 
 
 def _ranges(pair: Pair) -> Iterator[tuple[Pair, int, int]]:

@@ -1,131 +1,181 @@
-"""One conversion from recipe to manifest. A dry run is the same code without the writing."""
+"""A conversion is three calls: `prepare`, `write_files` and `commit`. A dry run is the first, and `plan`."""
 
+import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 import psutil
 
-from ckptforge import locations
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import Estimate, Manifest, Plan, PlannedFile, Stats, WrittenFile
-from ckptforge.progress import Phase, Progress
-from ckptforge.provenance import without_private_paths
-from ckptforge.publication import Publication, shard_tag
-from ckptforge.publication.marker import Authority
+from ckptforge.publication.marker import Fence
+from ckptforge.publication.provenance import without_private_paths
+from ckptforge.publication.publication import Publication, shard_tag
 from ckptforge.publication.replacement import Replacement
 from ckptforge.publication.target import Target
 from ckptforge.recipe import Recipe
-from ckptforge.recipe.output import format_of_single_file
+from ckptforge.schemas.manifest import Estimate, Manifest, Outcome, Plan, PlannedFile, Stats, WrittenFile
+from ckptforge.schemas.messages import format_size
+from ckptforge.schemas.progress import Phase, Progress
 from ckptforge.storage import Storage
-from ckptforge.text import format_size
-from ckptforge_workers.engine.preparation import Preparation
+from ckptforge.storage.store import Receipt
+from ckptforge_workers.description.client import answerer
+from ckptforge_workers.engine.forward.check import require_runnable
+from ckptforge_workers.engine.output_dtypes import warn_of_stored_dtypes
 from ckptforge_workers.engine.runtime import choose_device, peak_memory
-from ckptforge_workers.engine.verification import require_checkable, verify_stored
-from ckptforge_workers.writers import lay_out
-from ckptforge_workers.writers.blocks import cut, largest_grain
-from ckptforge_workers.writers.pipeline import Pipeline, Sizing
-from ckptforge_workers.writers.rounding import Rounder
-from ckptforge_workers.writers.safetensors_files import with_tagged_shards
+from ckptforge_workers.engine.transforming import Transformed
+from ckptforge_workers.engine.verification import verify_stored
+from ckptforge_workers.streaming.blocks import cut, largest_grain
+from ckptforge_workers.streaming.evaluator import Evaluator
+from ckptforge_workers.streaming.files import OutputFile
+from ckptforge_workers.streaming.pipeline import Pipeline, Sizing
+from ckptforge_workers.writers.formats import lay_out
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """What a conversion runs under, as opposed to what it does."""
-
+class RunOptions:
     memory_budget: int
     device: str = "auto"
     storage: Storage = field(default_factory=Storage)
     on_progress: Callable[[Progress], None] = lambda _: None
-    authority: Authority = field(default_factory=Authority)
+    fence: Fence = field(default_factory=Fence)
 
 
-class Conversion:
-    def __init__(self, recipe: Recipe, conditions: Conditions) -> None:
-        self._started = time.monotonic()
-        self._recipe, self._conditions, self._storage = recipe.absolute(), conditions, conditions.storage
-        self._device = choose_device(conditions.device)
-        self._done = self._total = 0
-        self._report("reading")
-        uri = self._recipe.output.uri
-        self._target = Target(uri, self._storage) if uri else None
-        single_file = locations.name(uri) if uri and format_of_single_file(uri) else None
-        self._prepared = Preparation(self._recipe, self._storage, as_folder=not single_file)
-        checkpoint, findings = self._prepared.checkpoint, self._prepared.findings
-        self._files = lay_out(checkpoint, self._recipe.output, single_file, findings)
-        self._replacement = Replacement(self._recipe.output.if_exists, self._recipe.training)
-        if self._target and (tag := shard_tag(self._target, self._replacement)):
-            self._files = with_tagged_shards(self._files, tag)
-        self._total = sum(file.size for file in self._files)
-        require_checkable(self._recipe, checkpoint)
-        self._largest_grain = max(map(largest_grain, self._files))
-        if self._largest_grain > max(conditions.memory_budget, 2**26):
-            size = format_size(self._largest_grain)
-            findings.warn("over_budget", f"One tensor cannot be streamed and takes {size}, over the memory budget.")
-        remote_source = any(locations.scheme(source) != "file" for source in self._storage.opened)
-        remote_output = bool(self._target and self._target.store.remote)
-        on_gpu = self._device.type == "cuda"
-        self._sizing = Sizing.choose(
-            conditions.memory_budget, len(self._storage.opened), remote_source, remote_output, on_gpu
-        )
+class Blueprint(NamedTuple):
+    """The part of a preparation that can be stored. Two with one digest write the same bytes."""
 
-    def _report(self, phase: Phase) -> None:
-        self._conditions.on_progress(Progress(phase, self._done, self._total))
+    recipe: dict[str, Any]  # with the save, the tag and the key that were chosen
+    sizes: dict[str, int]  # of each file
+    digest: str  # of these, the sources' versions and the model's description
 
-    def _count_written(self, size: int) -> None:
-        self._done += size
-        self._report("writing")
 
-    def _publication(self, target: Target) -> Publication:
-        sizes = {file.name: file.size for file in self._files}
-        return Publication(target, sizes, self._replacement, self._conditions.authority)
+class FileReceipt(NamedTuple):
+    file: WrittenFile
+    upload: Receipt
+    digest: str  # of the blueprint that it was written from
 
-    def plan(self) -> Plan:
-        if self._target:
-            self._publication(self._target).check()
-        sizing, to_read, all_blocks, largest = self._sizing, self._storage.bytes_read, 0, 0
-        for block in (block for file in self._files for block in cut(file, sizing.block_memory)):
-            to_read += sum(segment.reading.stored_bytes for segment in block.segments if segment.reading)
-            all_blocks, largest = all_blocks + block.memory, max(largest, block.memory)
-        in_flight = max(largest, min(all_blocks, sizing.blocks * sizing.block_memory))
-        peak = psutil.Process().memory_info().rss + in_flight + min(self._total, sizing.upload_memory)
-        return Plan(
-            **self._prepared.outcome(),
-            files=[PlannedFile(name=file.name, size=file.size) for file in self._files],
-            stats=Estimate(bytes_read=to_read, bytes_written=self._total, peak_memory=peak),
-        )
 
-    def run(self) -> Manifest:
-        if self._target is None:
-            raise ConversionError("invalid_recipe", "output.uri: This is required.")
-        warn = partial(self._prepared.findings.warn, "forward_check")
-        rounder = Rounder(self._device, self._prepared.findings, self._prepared.leeway)
-        will_verify = bool(set(self._recipe.verify) - {"finite"})
-        with self._publication(self._target) as publication:
-            publication.open(self._sizing.upload_memory, will_verify=will_verify)
-            self._report("writing")
-            pipeline = Pipeline(self._sizing, rounder, self._count_written, self._storage.patience.end)
-            written = pipeline.write(self._files, publication.uploads)
-            self._prepared.after_write()
-            self._report("publishing")
+@dataclass
+class Prepared:
+    """Closing it without a commit removes all that was written."""
 
-            def verify(places: Mapping[str, str]) -> None:
-                if will_verify:
-                    self._report("verifying")
-                    verify_stored(self._recipe.verify, written, places, warn)
+    recipe: Recipe
+    options: RunOptions
+    blueprint: Blueprint
+    model: Transformed
+    files: dict[str, OutputFile]
+    sizing: Sizing
+    evaluator: Evaluator
+    publication: Publication | None  # a dry run needs no output
+    started: float
+    bytes_done: int = 0
 
-            return publication.commit(verify, lambda: self._manifest(written, str(rounder.device)))
+    def report(self, phase: Phase, written: int = 0) -> None:
+        self.bytes_done += written
+        self.options.on_progress(Progress(phase, self.bytes_done, sum(self.blueprint.sizes.values())))
 
-    def _manifest(self, files: list[WrittenFile], device: str) -> Manifest:
-        stats = Stats(
-            bytes_read=self._storage.bytes_read,
-            bytes_written=self._total,
-            seconds=round(time.monotonic() - self._started, 3),
-            peak_memory=peak_memory(),
-            device=device,
-        )
-        outcome = self._prepared.outcome()
-        outcome["training"] = outcome["recipe"].pop("training")
-        manifest = Manifest(**outcome, job_id=self._conditions.authority.job_id, files=files, stats=stats)
-        return without_private_paths(manifest)
+    def close(self) -> None:
+        if self.publication:
+            self.publication.close()
+
+
+def prepare(recipe: Recipe, options: RunOptions) -> Prepared:
+    """Plan every byte, and refuse what can be refused without reading the weights. Nothing is written."""
+    started, recipe, storage = time.monotonic(), recipe.absolute(), options.storage
+    device = choose_device(options.device)
+    options.on_progress(Progress("reading", 0, 0))
+    target = Target(recipe.output.uri, storage) if recipe.output.uri else None
+    model = Transformed(recipe, storage, as_folder=not (target and target.single_file))
+    if recipe.output.dtype is None:
+        warn_of_stored_dtypes(model.checkpoint, model.findings)
+
+    replacement = Replacement(recipe.output.if_exists, recipe.training)
+    tag = shard_tag(target, replacement) if target else None
+    files = {file.name: file for file in lay_out(model.checkpoint, recipe.output, tag, model.findings)}
+    if "forward" in recipe.verify:
+        require_runnable(recipe.output, model.checkpoint)
+    if (grain := max(map(largest_grain, files.values()))) > max(options.memory_budget, 2**26):
+        text = f"One tensor cannot be streamed and takes {format_size(grain)}, over the memory budget."
+        model.findings.warn("over_budget", text)
+
+    outcome, sizes = model.outcome(), {name: file.size for name, file in files.items()}
+    planned = Outcome.model_validate({**outcome, "sizes": sizes}).model_dump_json()
+    digest = hashlib.sha256(answerer() + planned.encode()).hexdigest()
+    remote = any(storage.store(uri).remote for uri in storage.opened), bool(target and target.store.remote)
+    sizing = Sizing.choose(options.memory_budget, len(storage.opened), *remote, device.type == "cuda")
+    evaluator = Evaluator(device, model.findings, model.leeway)
+    publication = Publication(target, sizes, replacement, options.fence) if target else None
+    blueprint = Blueprint(outcome["recipe"], sizes, digest)
+    return Prepared(recipe, options, blueprint, model, files, sizing, evaluator, publication, started)
+
+
+def write_files(prepared: Prepared, names: Iterable[str]) -> list[FileReceipt]:
+    """Store these files where no loader sees them yet."""
+    publication, storage = prepared.publication, prepared.options.storage
+    if publication is None:
+        raise ConversionError("invalid_recipe", "output.uri: This is required.")
+    publication.open(prepared.sizing.upload_memory, will_verify=_reads_back(prepared.recipe))
+    prepared.report("writing")
+    pipeline = Pipeline(prepared.sizing, prepared.evaluator, partial(prepared.report, "writing"), storage.patience.end)
+    uploads = publication.uploads
+    written = pipeline.write([prepared.files[name] for name in names], uploads)
+    storage.require_unchanged()
+    return [FileReceipt(file, uploads[file.name].wait(), prepared.blueprint.digest) for file in written]
+
+
+def commit(prepared: Prepared, receipts: Sequence[FileReceipt]) -> Manifest:
+    """Run the recipe's checks, and publish."""
+    own = {receipt.file.name: receipt for receipt in receipts if receipt.digest == prepared.blueprint.digest}
+    if prepared.publication is None or own.keys() != prepared.files.keys():
+        raise ConversionError("internal_error", "Some files of this output were not written, so it is not published.")
+    files = [own[name].file for name in prepared.files]
+    prepared.model.after_write()
+    prepared.report("publishing")
+
+    def verify(places: Mapping[str, str]) -> None:
+        if _reads_back(prepared.recipe):
+            prepared.report("verifying")
+            verify_stored(prepared.recipe.verify, files, places, partial(prepared.model.findings.warn, "forward_check"))
+
+    uploads = {name: receipt.upload for name, receipt in own.items()}
+    return prepared.publication.commit(uploads, verify, lambda: _manifest(prepared, files))
+
+
+def convert(recipe: Recipe, options: RunOptions) -> Manifest:
+    with closing(prepare(recipe, options)) as prepared:
+        return commit(prepared, write_files(prepared, prepared.files))
+
+
+def plan(prepared: Prepared) -> Plan:
+    if prepared.publication:
+        prepared.publication.check()
+    sizing, sizes = prepared.sizing, prepared.blueprint.sizes
+    to_read, all_blocks, largest = prepared.options.storage.bytes_read, 0, 0
+    for block in (block for file in prepared.files.values() for block in cut(file, sizing.block_memory)):
+        to_read += sum(segment.reading.stored_bytes for segment in block.segments if segment.reading)
+        all_blocks, largest = all_blocks + block.memory, max(largest, block.memory)
+    in_flight = max(largest, min(all_blocks, sizing.blocks * sizing.block_memory))
+    peak = psutil.Process().memory_info().rss + in_flight + min(sum(sizes.values()), sizing.upload_memory)
+    files = [PlannedFile(name=name, size=size) for name, size in sizes.items()]
+    stats = Estimate(bytes_read=to_read, bytes_written=sum(sizes.values()), peak_memory=peak)
+    return Plan(**prepared.model.outcome(), files=files, stats=stats)
+
+
+def _reads_back(recipe: Recipe) -> bool:
+    return bool(set(recipe.verify) - {"finite"})
+
+
+def _manifest(prepared: Prepared, files: list[WrittenFile]) -> Manifest:
+    stats = Stats(
+        bytes_read=prepared.options.storage.bytes_read,
+        bytes_written=sum(file.size for file in files),
+        seconds=round(time.monotonic() - prepared.started, 3),
+        peak_memory=peak_memory(),
+        device=str(prepared.evaluator.device),
+    )
+    outcome = prepared.model.outcome()
+    outcome["training"] = outcome["recipe"].pop("training")
+    return without_private_paths(Manifest(**outcome, job_id=prepared.options.fence.job_id, files=files, stats=stats))

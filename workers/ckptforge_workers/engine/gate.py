@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
-from ckptforge.manifest import LoadCheck
-from ckptforge.text import group_by_layer, listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.manifest import LoadCheck
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.leftovers import sort_leftovers
 from ckptforge_workers.description.ties import is_tied_regardless
 from ckptforge_workers.description.view import View
 from ckptforge_workers.engine.intentions import Intentions
 from ckptforge_workers.engine.repairs import best_view, repaired
+from ckptforge_workers.engine.reports import folded
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming import is_adapter_tensor
-
-_MOST_LABELS = 200
 
 
 class Passed(NamedTuple):
@@ -34,7 +34,7 @@ def pass_gate(checkpoint: Checkpoint, intentions: Intentions, findings: Findings
     unused = _require_used(view, intentions, findings)
     if any(warning.startswith("unloadable:") for warning in findings.warnings):
         return Passed(view, LoadCheck(reason="the recipe allows an output that does not load whole"))
-    excused, unused = (list(group_by_layer(names))[:_MOST_LABELS] for names in (view.missing + view.misshapen, unused))
+    excused, unused = folded(view.missing + view.misshapen), folded(unused)
     return Passed(view, LoadCheck(model_class=view.model.class_name, excused=excused, unused=unused))
 
 

@@ -13,7 +13,7 @@ from ckptforge_workers.engine.intentions import Intentions
 from ckptforge_workers.engine.reports import summarize
 from ckptforge_workers.engine.runtime import coded_faults
 from ckptforge_workers.findings import Findings
-from ckptforge_workers.readers import open_source
+from ckptforge_workers.readers.opening import open_source
 from ckptforge_workers.tensors import dtype_name
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import fitting, sizes, ties
+from ckptforge_workers.description.conventions import TIE_FLAG
 from ckptforge_workers.description.fields import text_sections
 from ckptforge_workers.description.meaning import disagreements
 from ckptforge_workers.description.model import family_of, model_of
@@ -48,7 +50,7 @@ def _by_convention(view: View, intentions: Intentions) -> View:
     if not all(name.startswith("module.") for name in names):  # then it is an attribute of the model's own
         names |= {name: f"module.{names[name]}" for name in names if name.startswith("module.")}
     view = replace(view, checkpoint=view.checkpoint.with_tensors((names[name], tensors[name]) for name in names))
-    if view.checkpoint.config.get("tie_word_embeddings") is True and ties.has_false_claim(view):
+    if view.checkpoint.config.get(TIE_FLAG) is True and ties.has_false_claim(view):
         return replace(view, checkpoint=ties.untied(view))
     return view
 
@@ -64,7 +66,7 @@ def _as_described(view: View, intentions: Intentions) -> View:
     labels = intentions.fields.isdisjoint(("id2label", "num_labels"))
     if (fitted := sizes.with_fitted_sizes(view, tokens=tokens, labels=labels)) is not checkpoint:
         view = seen(fitted)
-    if "tie_word_embeddings" not in intentions.fields and ties.has_false_claim(view):
+    if TIE_FLAG not in intentions.fields and ties.has_false_claim(view):
         view = seen(ties.untied(view))
     assert view.model
     loaded = fitting.as_loaded(view.checkpoint, view.model)

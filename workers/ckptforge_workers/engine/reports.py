@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ckptforge.manifest import ModelSummary, StepReport
-from ckptforge.text import group_by_layer
+from ckptforge.schemas.manifest import ModelSummary, StepReport
+from ckptforge.schemas.messages import group_by_layer
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.tensors import dtype_name
 
@@ -26,13 +26,13 @@ def report_step(op: str, before: Checkpoint, after: Checkpoint) -> StepReport:
     phrases = [f"{verb} {len(found):,} tensor{'s' * (len(found) > 1)}" for verb, found in names.items() if found]
     phrases += [f"updated {', '.join(files)}"] if files else []
     summary = "; ".join(phrases) or "changed nothing"
-    folded = {verb: _folded(found) for verb, found in names.items()}
+    labels = {verb: folded(found) for verb, found in names.items()}
     return StepReport.model_validate(
-        {"op": op, "summary": f"{summary[0].upper()}{summary[1:]}.", "files": files, **folded}
+        {"op": op, "summary": f"{summary[0].upper()}{summary[1:]}.", "files": files, **labels}
     )
 
 
-def _folded(names: Iterable[str]) -> list[str]:
+def folded(names: Iterable[str]) -> list[str]:
     labels = list(group_by_layer(names))
     return labels[:_MOST_LABELS] + ([f"and {len(labels) - _MOST_LABELS:,} more"] if len(labels) > _MOST_LABELS else [])
 
@@ -41,14 +41,12 @@ def summarize(checkpoint: Checkpoint) -> ModelSummary:
     """A tie counts once, under its first name."""
     first_names = {tensor: name for name, tensor in reversed(list(checkpoint.tensors.items()))}
     by_dtype: Counter[str] = Counter()
-    by_module: Counter[str] = Counter()
-    for tensor in first_names:
-        by_dtype[dtype_name(tensor.dtype)] += tensor.nbytes
     modules: Counter[str] = Counter()
     for tensor, name in first_names.items():
+        by_dtype[dtype_name(tensor.dtype)] += tensor.nbytes
         modules[name.removesuffix(".weight").removesuffix(".bias")] += tensor.nbytes
-    for label, members in group_by_layer(modules).items():
-        by_module[label] = sum(modules[name] for name in members)
+    groups = group_by_layer(modules).items()
+    by_module = Counter({label: sum(modules[name] for name in members) for label, members in groups})
     largest = dict(by_module.most_common(_MOST_MODULES))
     if rest := by_module.total() - sum(largest.values()):
         largest["(others)"] = rest

@@ -6,18 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import WrittenFile
-from ckptforge.recipe import Recipe
+from ckptforge.schemas.manifest import WrittenFile
 from ckptforge.storage import File, Storage
 from ckptforge.storage.reading import describe_change
-from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.engine.forward import require_runnable, run_forward
-
-
-def require_checkable(recipe: Recipe, checkpoint: Checkpoint) -> None:
-    """Refuse now a check that could only fail to run after the whole output has been written."""
-    if "forward" in recipe.verify:
-        require_runnable(recipe.output, checkpoint)
+from ckptforge_workers.engine.forward.check import run_forward
 
 
 def verify_stored(

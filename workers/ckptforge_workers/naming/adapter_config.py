@@ -7,11 +7,11 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ckptforge.errors import ConversionError
-from ckptforge.patterns import Pattern
+from ckptforge.recipe.patterns import Pattern
 from ckptforge.storage import File
+from ckptforge.storage.file_names import ADAPTER_CONFIG
 from ckptforge_workers.checkpoint import Origin
 
-ADAPTER_CONFIG = "adapter_config.json"
 T = TypeVar("T")
 
 

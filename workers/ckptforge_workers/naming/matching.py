@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.naming.wrappers import unwrap
 
 _MOST_ROOTS = 32  # first segments that are tried as a missing prefix

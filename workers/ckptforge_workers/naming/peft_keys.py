@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.naming.wrappers import without_prefixes
 
 Role = Literal["a", "b", "embedding_a", "embedding_b", "bias", "magnitude", "tokens", "saved", "training_only"]

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CHAT_TEMPLATE, TOKENIZER_CONFIG
 from ckptforge_workers.checkpoint import Checkpoint, SideFile
 from ckptforge_workers.description.fitting import view_of, with_true_class
 from ckptforge_workers.description.ties import ties_of
 from ckptforge_workers.description.tokens import with_padding
 from ckptforge_workers.description.view import View
-from ckptforge_workers.findings import Finding, doubt
+from ckptforge_workers.findings import Finding, doubt, ungathered
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
 from ckptforge_workers.tensors import LazyTensor
 
@@ -33,10 +34,7 @@ def _refuse_placeholders(checkpoint: Checkpoint) -> None:
     """ZeRO-3 and FSDP leave shape [0] where a parameter was. One such weight may be a model's own marker."""
     empty = [name for name, tensor in checkpoint.tensors.items() if tensor.shape == (0,) and name.endswith(".weight")]
     if len(empty) > 1 and checkpoint.origin.format != "deepspeed":  # which records the true shapes
-        uri, names = checkpoint.origin.source.uri, listing(empty, 2)
-        message = f"{uri} has empty tensors, as when ZeRO-3 weights are saved without gathering: {names}."
-        advice = "Convert the DeepSpeed checkpoint, which is the folder with `latest` and the rank files."
-        raise ConversionError("incomplete_checkpoint", f"{message} {advice}")
+        raise ungathered(checkpoint.origin.source.uri, empty)
 
 
 def with_base(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
@@ -64,8 +62,8 @@ def with_base(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
 def _joined_files(checkpoint: Checkpoint, base: Checkpoint) -> dict[str, SideFile]:
     given = dict(base.files)
     # Loaders prefer a template file to one in tokenizer_config.json, so the base's would hide the checkpoint's.
-    if "chat_template.jinja" in given and (checkpoint.json("tokenizer_config.json") or {}).get("chat_template"):
-        del given["chat_template.jinja"]
+    if CHAT_TEMPLATE in given and (checkpoint.json(TOKENIZER_CONFIG) or {}).get("chat_template"):
+        del given[CHAT_TEMPLATE]
     return {**given, **checkpoint.files}
 
 

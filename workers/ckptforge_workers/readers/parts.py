@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import manifest_name
-from ckptforge.publication.names import require_no_commit
+from ckptforge.publication.records import require_no_commit
 from ckptforge.recipe.source import Source
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
-from ckptforge.text import listing
+from ckptforge.storage.file_names import DEEPSPEED_POINTERS, SHARD, manifest_name, marker_name
 from ckptforge_workers.readers.sniffing import is_checkpoint
 
-SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 _GIVE_FOLDER = "Give the folder that holds all of them as the source"
 _JOIN_FIRST = "Join the parts with the tool that saved them, then convert the result"
 # The pattern of a part's name, and the error for it.
@@ -29,9 +28,9 @@ def refuse_part(file: File, folder: Folder | None) -> None:
     for pattern, (code, advice) in _PART_NAMES.items():
         if re.fullmatch(pattern, file.name):
             raise _part(code, file, advice)
-    if file.name in (".metadata", "latest", "latest_universal") and not is_checkpoint(file):
+    if file.name in (".metadata", *DEEPSPEED_POINTERS) and not is_checkpoint(file):
         raise _part("unsupported_format", file, _GIVE_FOLDER)
-    shard = SHARD_NAME.fullmatch(file.name)
+    shard = SHARD.fullmatch(file.name)
     if shard and (int(shard["number"]), int(shard["count"])) != (1, 1):
         message = f"{file.uri} is one shard of {int(shard['count'])}, so it holds only part of a model."
         raise ConversionError("incomplete_checkpoint", f"{message} {_GIVE_FOLDER}.")
@@ -58,7 +57,7 @@ def refuse_saved_part(file: File, root: Any, source: Source) -> None:
 
 def refuse_unfinished(folder: Folder, single_file: str | None = None) -> None:
     manifest = manifest_name(single_file)
-    if f"{manifest}.in-progress" in folder.listing.files and manifest not in folder.listing.files:
+    if marker_name(manifest) in folder.listing.files and manifest not in folder.listing.files:
         message = f"{folder.uri} holds an unfinished ckptforge output: {manifest} is not there yet."
         raise ConversionError("incomplete_checkpoint", f"{message} Wait for that conversion, or run it again.")
     require_no_commit(folder, manifest)

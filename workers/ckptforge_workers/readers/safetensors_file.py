@@ -5,9 +5,9 @@ from typing import Any
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
+from ckptforge.schemas.documents import parse_json_object
 from ckptforge.storage import File
-from ckptforge.text import parse_json_object
-from ckptforge_workers.readers.torch_pickle import as_shape, as_tensor_shape
+from ckptforge_workers.readers.torch_save.torch_pickle import as_shape, as_tensor_shape
 from ckptforge_workers.tensors import LazyTensor, Stored
 from ckptforge_workers.tensors.dtypes import BY_SAFETENSORS_CODE, is_packed
 

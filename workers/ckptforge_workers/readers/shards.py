@@ -5,15 +5,13 @@ from dataclasses import replace
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
-from ckptforge.text import listing
+from ckptforge.storage.file_names import SHARD
 from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.readers.parallel import in_parallel
-from ckptforge_workers.readers.parts import SHARD_NAME
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 from ckptforge_workers.tensors import LazyTensor
 
-INDEX_SUFFIX = ".index.json"
 ReadShard = Callable[[File], Checkpoint]
 
 
@@ -42,7 +40,7 @@ def read_indexed(folder: Folder, index: File, read_shard: ReadShard) -> Checkpoi
 
 def numbered_family(names: Iterable[str]) -> list[str] | None:
     """Every name that should be there, if these are shards of one model."""
-    shards = [SHARD_NAME.fullmatch(name) for name in names]
+    shards = [SHARD.fullmatch(name) for name in names]
     families = {shard and (shard["stem"], len(shard["number"]), shard["count"], shard["suffix"]) for shard in shards}
     family = families.pop() if len(families) == 1 else None
     if family is None:
@@ -62,7 +60,7 @@ def _joined(folder: Folder, names: list[str], read_shard: ReadShard, reason: str
     if absent := [name[:200] for name in names if name not in folder.listing.files]:
         message = f"{folder.uri} lacks {listing(absent)}, which {reason}. Copy the folder again."
         raise ConversionError("incomplete_checkpoint", message)
-    shards = in_parallel(read_shard, [file for name in names if (file := folder.file(name))], folder)
+    shards = folder.store.for_each(read_shard, [file for name in names if (file := folder.file(name))])
     tensors: dict[str, LazyTensor] = {}
     for shard in shards:
         if twice := [name for name in shard.tensors if name in tensors]:

@@ -2,9 +2,9 @@
 
 import re
 
-from ckptforge.manifest import LineageEntry, Manifest, manifest_name
-from ckptforge.side_files import SENTENCE_MODULE, SIDE_FILE
+from ckptforge.schemas.manifest import LineageEntry, Manifest
 from ckptforge.storage import File, Folder
+from ckptforge.storage.file_names import SENTENCE_MODULE, SENTENCE_MODULES, SIDE_FILE, manifest_name
 from ckptforge_workers.readers.parts import refuse_broken_links
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 
@@ -15,7 +15,7 @@ def find_side_files(folder: Folder) -> dict[str, File]:
     refuse_broken_links(folder, SIDE_FILE.fullmatch)
     found = {name: folder.file(name) for name in folder.file_names if SIDE_FILE.fullmatch(name)}
     for name in folder.folder_names:
-        wanted = name == "additional_chat_templates" or ("modules.json" in found and SENTENCE_MODULE.fullmatch(name))
+        wanted = name == "additional_chat_templates" or (SENTENCE_MODULES in found and SENTENCE_MODULE.fullmatch(name))
         if wanted and (inner := folder.folder(name)):
             found |= {f"{name}/{file}": inner.file(file) for file in inner.file_names if _IN_SUBFOLDER.fullmatch(file)}
     files = {name: file for name, file in found.items() if file}

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from ckptforge.errors import ConversionError
+from ckptforge.errors import ConversionError, tolerating
 from ckptforge.storage import File
-from ckptforge_workers.readers.legacy import MAGIC
+from ckptforge_workers.readers.torch_save.legacy import MAGIC
 
 FileKind = Literal["torch", "legacy", "safetensors"]
 _LFS_POINTER = b"version https://git-lfs"
@@ -40,12 +40,9 @@ def sniff(file: File) -> FileKind:
 
 
 def is_checkpoint(file: File) -> bool:
-    try:
+    with tolerating("unsupported_format", "corrupt_checkpoint", "incomplete_checkpoint"):
         return bool(sniff(file))
-    except ConversionError as error:
-        if error.code not in ("unsupported_format", "corrupt_checkpoint", "incomplete_checkpoint"):
-            raise
-        return False
+    return False
 
 
 def refuse_lfs_pointer(file: File) -> None:

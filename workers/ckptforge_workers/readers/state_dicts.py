@@ -9,11 +9,11 @@ import torch
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.findings import Finding
-from ckptforge_workers.readers.pickles import Stub
-from ckptforge_workers.readers.torch_file import TorchFile
-from ckptforge_workers.readers.torch_pickle import TensorRef, why_unreadable
+from ckptforge_workers.readers.torch_save.pickles import Stub
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef, why_unreadable
 from ckptforge_workers.tensors import LazyTensor
 
 TOP_LEVEL = "."

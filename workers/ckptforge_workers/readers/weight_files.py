@@ -6,27 +6,27 @@ from typing import Any
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
-from ckptforge.side_files import SIDE_FILE, TRAINING_STATE, holds_weights
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
-from ckptforge.text import listing
+from ckptforge.storage.file_names import (
+    ACCELERATE_FOLDER,
+    ADAPTER_FILES,
+    INDEX_SUFFIX,
+    MODEL_FILES,
+    SHARD,
+    SIDE_FILE,
+    TRAINING_STATE,
+    holds_weights,
+)
 from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.findings import Finding
 from ckptforge_workers.readers import parts, shards
-from ckptforge_workers.readers.dcp import ACCELERATE_FOLDER
 from ckptforge_workers.readers.runs import saves_in
 from ckptforge_workers.readers.safetensors_file import read_safetensors
 from ckptforge_workers.readers.sniffing import is_checkpoint, sniff
 from ckptforge_workers.readers.state_dicts import TOP_LEVEL, find_state_dict
-from ckptforge_workers.readers.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 
-# In the order that transformers prefers them.
-_STANDARD_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _NOT_WEIGHTS = re.compile(rf"\..*|.*\.(json|txt|md|py|ya?ml|log|zip|npz)|{TRAINING_STATE.pattern}")
 _MOST_SNIFFED = 32
 _FACTS = {"global_step": "step", "global_steps": "step", "step": "step", "epoch": "epoch"}
@@ -37,7 +37,7 @@ def read_file(file: File, source: Source, folder: Folder | None = None) -> Check
     if folder:
         parts.refuse_unfinished(folder)
         parts.refuse_unfinished(folder, file.name)
-        if file.name.endswith(shards.INDEX_SUFFIX):
+        if file.name.endswith(INDEX_SUFFIX):
             return shards.read_indexed(folder, file, partial(_read_tensors, source))
     parts.refuse_part(file, folder)
     return _read_tensors(source, file)
@@ -47,7 +47,7 @@ def read_folder(folder: Folder, source: Source) -> Checkpoint | None:
     """None when the folder holds no weight files."""
     parts.refuse_broken_links(folder, holds_weights)
     names = _weight_names(folder)
-    if len(names) > 1 or (names and parts.SHARD_NAME.fullmatch(names[0])):
+    if len(names) > 1 or (names and SHARD.fullmatch(names[0])):
         if family := shards.numbered_family(names):
             if names[0].startswith("shard-"):
                 parts.refuse_part(folder.storage.open(folder.listing.files[names[0]]), folder)
@@ -60,14 +60,14 @@ def read_folder(folder: Folder, source: Source) -> Checkpoint | None:
 
 def _weight_names(folder: Folder) -> list[str]:
     present = [name for name in folder.file_names if holds_weights(name) and not SIDE_FILE.fullmatch(name)]
-    for name in _STANDARD_NAMES:
+    for name in MODEL_FILES:
         if name in present:
-            index = folder.file(name + shards.INDEX_SUFFIX)
+            index = folder.file(name + INDEX_SUFFIX)
             is_one_of_the_shards = index and name in shards.read_index(index).values()
-            return [name + shards.INDEX_SUFFIX if is_one_of_the_shards else name]
-    indexes = [name for name in present if name.endswith(shards.INDEX_SUFFIX)]
-    numbered = [name for name in present if parts.SHARD_NAME.fullmatch(name)]
-    adapters = [name for name in _ADAPTER_NAMES if name in present]
+            return [name + INDEX_SUFFIX if is_one_of_the_shards else name]
+    indexes = [name for name in present if name.endswith(INDEX_SUFFIX)]
+    numbered = [name for name in present if SHARD.fullmatch(name)]
+    adapters = [name for name in ADAPTER_FILES if name in present]
     return indexes or numbered or adapters[:1] or present or _unusually_named(folder)
 
 

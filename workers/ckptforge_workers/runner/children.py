@@ -17,7 +17,7 @@ from ckptforge_workers.runner.stops import stop_signals
 
 _JOB_MODULE = "ckptforge_workers.runner.job_process"
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ckptforge_workers.cli", __name__, _JOB_MODULE])
+_context.set_forkserver_preload(["ckptforge_workers.cli.app", __name__, _JOB_MODULE])
 
 
 class Child:

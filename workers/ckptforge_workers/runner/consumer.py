@@ -9,7 +9,7 @@ from celery.apps.worker import Worker
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from ckptforge.broker import POLL_SECONDS
+from ckptforge.scheduling.broker import POLL_SECONDS
 from ckptforge_workers.runner.stops import stop_signals
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ import torch
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.leases import Ending
 from ckptforge.logs import configure_logging, without_secrets
-from ckptforge.progress import Progress
-from ckptforge.publication.marker import Authority, Marker
+from ckptforge.publication.marker import Fence, Marker
 from ckptforge.publication.recovery import recover
 from ckptforge.publication.target import Target
 from ckptforge.recipe import Recipe
+from ckptforge.schemas.progress import Progress
 from ckptforge.storage import s3  # noqa: F401 - loaded here for every job
 from ckptforge.storage.s3_client import service_definitions
-from ckptforge_workers.engine.conversion import Conditions, Conversion
+from ckptforge_workers.engine.conversion import RunOptions, convert, plan, prepare
 from ckptforge_workers.engine.runtime import choose_device, coded_faults, exact_arithmetic
 from ckptforge_workers.runner.protocol import MAY_PUBLISH, Assignment
 
@@ -50,16 +50,16 @@ def run_job(pipe: Connection, assignment: Assignment) -> None:
 
 def _convert(line: "_Line", assignment: Assignment) -> Ending:
     lease, settings = assignment.lease, assignment.settings
-    authority = Authority(lease.job_id, lease.claim, line.require_lease)
+    fence = Fence(lease.job_id, lease.claim, line.require_lease)
     storage = settings.storage(patient=True)
     may_have_begun = lease.claim > 1 and not lease.dry_run
-    if may_have_begun and (manifest := recover(Target(lease.recipe["output"]["uri"], storage), authority)):
+    if may_have_begun and (manifest := recover(Target(lease.recipe["output"]["uri"], storage), fence)):
         return Ending(manifest.model_dump(mode="json"))
-    conditions = Conditions(settings.memory_budget, assignment.device, storage, line.report, authority)
-    conversion = Conversion(Recipe.parse(lease.recipe), conditions)
+    recipe = Recipe.parse(lease.recipe)
+    options = RunOptions(settings.memory_budget, assignment.device, storage, line.report, fence)
     if lease.dry_run:
-        return Ending(conversion.plan().model_dump(mode="json"))
-    result = conversion.run().model_dump(mode="json")
+        return Ending(plan(prepare(recipe, options)).model_dump(mode="json"))
+    result = convert(recipe, options).model_dump(mode="json")
     return Ending(result, unclean=_may_hold_marker(Target(lease.recipe["output"]["uri"], settings.storage())))
 
 

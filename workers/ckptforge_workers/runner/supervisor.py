@@ -4,10 +4,10 @@ import signal
 import threading
 import time
 
-from ckptforge.attempts import Attempt
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.leases import Ending
-from ckptforge.progress import Progress
+from ckptforge.scheduling.attempts import Attempt
+from ckptforge.schemas.progress import Progress
 from ckptforge_workers.runner.children import Child
 from ckptforge_workers.runner.protocol import MAY_PUBLISH, Assignment
 

@@ -7,17 +7,18 @@ import socket
 import threading
 import warnings
 from contextlib import suppress
+from functools import partial
 
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from ckptforge.attempts import Attempt
-from ckptforge.broker import TASK, Broker, queue_name
 from ckptforge.errors import ConversionError
-from ckptforge.housekeeping import Housekeeping, repeat
 from ckptforge.ledger import Ledger
 from ckptforge.ledger.database import LedgerUnavailable
-from ckptforge.ledger.roster import Identity
+from ckptforge.ledger.workers import Identity
+from ckptforge.scheduling.attempts import Attempt
+from ckptforge.scheduling.broker import TASK, Broker, queue_name
+from ckptforge.scheduling.housekeeping import Housekeeping, repeat
 from ckptforge.settings import Settings
 from ckptforge.storage.s3_client import service_definitions
 from ckptforge_workers.description.client import start_helper
@@ -69,21 +70,19 @@ class Worker:
         finally:
             self._stopping.set()
             with self._busy, suppress(LedgerUnavailable):
-                self._ledger.roster.check_out(self._identity)
+                self._ledger.workers.check_out(self._identity)
 
     def _begin(self) -> None:
+        check_in = partial(self._ledger.workers.check_in, self._identity)
         with suppress(LedgerUnavailable):
-            self._check_in()
-        repeat(self._check_in, min(5, self._settings.lease_seconds / 4), self._stopping)
+            check_in()
+        repeat(check_in, min(5, self._settings.lease_seconds / 4), self._stopping)
         Housekeeping(self._settings, self._ledger, self._broker, self._stopping).start()
         log.info("Worker %s is ready on %s.", self._identity.id, self._identity.device)
 
-    def _check_in(self) -> None:
-        self._ledger.roster.check_in(self._identity)
-
     def _run_waiting_jobs(self) -> None:
         leases = self._ledger.leases
-        with self._busy, suppress(LedgerUnavailable):  # the bell is rung again once the ledger is back
+        with self._busy, suppress(LedgerUnavailable):  # this worker is notified again once the ledger is back
             while not self._stopping.is_set() and (lease := leases.claim(self._identity)):
                 with Attempt(leases, lease, self._settings, self._stopping) as attempt:
                     assignment = Assignment(lease, self._settings, self._identity.device)

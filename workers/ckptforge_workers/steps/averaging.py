@@ -7,14 +7,15 @@ import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import Average
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.description.meaning import disagreements
+from ckptforge_workers.description.ties import stand_ins
 from ckptforge_workers.naming import is_adapter_tensor
-from ckptforge_workers.quantization import quantized_by
+from ckptforge_workers.quantization import quantized_by, require_plain_float
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
-from ckptforge_workers.steps.pairing import require_plain_float
 from ckptforge_workers.tensors import LazyTensor, map_rows
 
 
@@ -64,7 +65,7 @@ def _mean(terms: Sequence[LazyTensor], shares: Sequence[float]) -> LazyTensor:
 
 def _counterparts(source: Checkpoint, other: Checkpoint, uri: str) -> dict[str, LazyTensor]:
     """The other checkpoint's tensors under the source's names. One format may leave out a tie that another keeps."""
-    found = {**_implied(other, source), **other.tensors}
+    found = {**{name: other.tensors[twin] for name, twin in stand_ins(other, source).items()}, **other.tensors}
     if missing := [name for name, tensor in source.tensors.items() if tensor.is_float and name not in found]:
         raise ConversionError("tensor_not_found", f"{uri} has no {listing(missing)}. Average checkpoints of one model.")
     for name, tensor in source.tensors.items():
@@ -72,7 +73,7 @@ def _counterparts(source: Checkpoint, other: Checkpoint, uri: str) -> dict[str, 
             message = f"{name} is {list(tensor.shape)} in the source and {list(found[name].shape)} in {uri}."
             raise ConversionError("shape_mismatch", f"{message} Average checkpoints of one model.")
     used = {found[name] for name in source.tensors if name in found}
-    if CONFIG in other.files and (again := _implied(source, other)):
+    if CONFIG in other.files and (again := stand_ins(source, other)):
         claimed = view_of(other)
         tied = {name for names in claimed.claimed_ties for live in names for name in claimed.sources.get(live, [live])}
         used |= {other.tensors[name] for name in again if name in tied}
@@ -80,17 +81,3 @@ def _counterparts(source: Checkpoint, other: Checkpoint, uri: str) -> dict[str, 
         message = f"The source has no {listing(extra)}, which {uri} has."
         raise ConversionError("tensor_not_found", f"{message} Put any `keep` or `drop` after this step.")
     return found
-
-
-def _implied(checkpoint: Checkpoint, fuller: Checkpoint) -> dict[str, LazyTensor]:
-    """The tensors that a checkpoint has in effect, under names that only the fuller one stores."""
-    stored = checkpoint.tensors
-    absent = [name for name in fuller.tensors if name not in stored]
-    if absent and CONFIG in checkpoint.files:
-        view = view_of(checkpoint)
-        return {name: view.tensors[place] for name, place in view.locate(absent).items() if place in view.implied}
-    implied: dict[str, LazyTensor] = {}
-    for names in fuller.ties():
-        if kept := next((stored[name] for name in names if name in stored), None):
-            implied |= {name: kept for name in names if name not in stored}
-    return implied

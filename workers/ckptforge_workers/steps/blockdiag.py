@@ -7,12 +7,14 @@ from functools import cache, partial
 import torch
 
 from ckptforge.errors import ConversionError
-from ckptforge.patterns import Pattern
+from ckptforge.recipe.patterns import Pattern
 from ckptforge.recipe.steps.surgery import DensifyBlockdiag
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.quantization import require_plain_float
 from ckptforge_workers.steps.context import StepContext, implements, select
-from ckptforge_workers.steps.pairing import require_bias_fits, require_plain_float, substitute
+from ckptforge_workers.steps.pairing import require_bias_fits, substitute
 from ckptforge_workers.tensors import LazyTensor, concat, map_rows, map_whole, narrow, reshape
 from ckptforge_workers.tensors.arithmetic import TILE_ELEMENTS
 from ckptforge_workers.tensors.dtypes import common_dtype

@@ -7,18 +7,19 @@ from typing import Any, TypeVar
 import torch
 
 from ckptforge.errors import ConversionError
-from ckptforge.patterns import Pattern
+from ckptforge.recipe.patterns import Pattern
 from ckptforge.recipe.source import Source
 from ckptforge.recipe.steps.base import Step
-from ckptforge.text import did_you_mean, listing
-from ckptforge_workers.checkpoint import Checkpoint, Json
+from ckptforge.schemas.messages import did_you_mean, listing
+from ckptforge.storage import Storage
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.findings import Findings
 
 
 @dataclass
 class StepContext:
     open: Callable[[Source], Checkpoint]
-    read_json: Callable[[str], Json]
+    storage: Storage
     findings: Findings
     output_dtype: torch.dtype | None
     # Goes into the step's report, beside the names that the engine sees change.

@@ -3,10 +3,12 @@
 from copy import deepcopy
 
 from ckptforge.errors import ConversionError
-from ckptforge.patterns import Pattern
+from ckptforge.recipe.patterns import Pattern
 from ckptforge.recipe.steps.editing import Cast, Drop, Keep, Rename, SetConfig, StripPrefix
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.conventions import TIE_FLAG
 from ckptforge_workers.description.fields import walk
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.description.rope import idle_rope_settings, with_rope_edits
@@ -23,8 +25,7 @@ def keep(checkpoint: Checkpoint, step: Keep, context: StepContext) -> Checkpoint
 
 @implements(Drop)
 def drop(checkpoint: Checkpoint, step: Drop, context: StepContext) -> Checkpoint:
-    dropped = set(select(checkpoint.tensors, step.match))
-    return checkpoint.with_tensors(item for item in checkpoint.tensors.items() if item[0] not in dropped)
+    return checkpoint.without(select(checkpoint.tensors, step.match))
 
 
 @implements(Rename)
@@ -81,7 +82,7 @@ def set_config(checkpoint: Checkpoint, step: SetConfig, context: StepContext) ->
         config = with_rope_edits(checkpoint.config, config, edits)
         context.final_checks.append(_require_rope_effect)
     changed = checkpoint.with_json(CONFIG, config)
-    if any(key.endswith("tie_word_embeddings") for key in keys):
+    if any(key.endswith(TIE_FLAG) for key in keys):
         before, after = view_of(checkpoint), view_of(changed)
         heads = {name: before.tensors[name] for name in before.implied if name not in after.implied}
         return after.with_values(heads)  # what the tie stood for now has to be stored

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import SplitFrozen, UnsplitFrozen
-from ckptforge.text import did_you_mean, listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
-from ckptforge_workers.description.conventions import is_per_token
+from ckptforge.schemas.messages import did_you_mean, listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.conventions import token_rows
 from ckptforge_workers.description.fields import text_sections
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
 from ckptforge_workers.steps.pairing import Rows, require_bias_fits, substitute
@@ -78,8 +79,7 @@ def _joined_size(checkpoint: Checkpoint, extended: Mapping[LazyTensor, LazyTenso
         described = listing(f"{name} has {size}" for name, size in sizes.items())
         raise ConversionError("shape_mismatch", f"No one vocab_size fits the joined rows: {described}.")
     base_sizes = {base.shape[0] for base in extended} - set(sizes.values())
-    per_token = (name for name, tensor in checkpoint.tensors.items() if tensor.ndim and is_per_token(name))
-    if short := [name for name in per_token if checkpoint.tensors[name].shape[0] in base_sizes]:
+    if short := [name for name, rows in token_rows(checkpoint.tensors).items() if rows in base_sizes]:
         stem, _, leaf = short[0].rpartition(".")
         missing = f"{stem}.{_infixes('additional', f'{stem}.')[1]}{leaf}"
         raise ConversionError("incomplete_checkpoint", f"{missing} is missing, so {short[0]} would be left too short.")
@@ -129,9 +129,7 @@ def _require_weights(names: list[str], tensors: Mapping[str, LazyTensor]) -> Non
 
 
 def _require_all_cut(checkpoint: Checkpoint, whole_size: int, at: int, context: StepContext) -> None:
-    uncut = [
-        name for name, item in checkpoint.tensors.items() if item.shape[:1] == (whole_size,) and is_per_token(name)
-    ]
+    uncut = [name for name, rows in token_rows(checkpoint.tensors).items() if rows == whole_size]
     if uncut and any(section.get("vocab_size") == at for section in text_sections(checkpoint.config)):
         message = f"The vocab_size is now {at}, which does not fit {listing(uncut)}. Name those in `tensors` too."
         context.findings.refuse("unresized_tensors", message, "shape_mismatch")

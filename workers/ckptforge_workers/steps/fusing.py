@@ -7,24 +7,15 @@ from typing import Any
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import Fuse, Split
-from ckptforge.text import did_you_mean, listing
+from ckptforge.schemas.messages import did_you_mean, listing
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.families import BY_HEAD
+from ckptforge_workers.description.sections import section_of
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
 from ckptforge_workers.steps.pairing import Rows, require_bare, require_bias_fits, substitute
 from ckptforge_workers.tensors import LazyTensor, zeros
 
-_BY_HEAD = "interleaved head by head"
-# Model types whose fused weights are not one part's rows after another's.
-_OTHER_LAYOUTS = {
-    **dict.fromkeys(("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "jais", "btlm"), "transposed"),
-    **dict.fromkeys(
-        "gpt_neox gpt_neox_japanese bloom falcon RefinedWeb RefinedWebModel persimmon internlm2 codegen deberta "  # noqa: SIM905
-        "phi3small".split(),
-        _BY_HEAD,
-    ),
-}
 _OLDER_KEYS = {"num_attention_heads": "n_head", "hidden_size": "n_embd"}
-_IN_VISION_TOWER = re.compile(r"(^|[._])(vision|visual)[._]")
 
 
 @implements(Fuse)
@@ -51,11 +42,11 @@ def split(checkpoint: Checkpoint, step: Split, context: StepContext) -> Checkpoi
     parents = _parents_of([step.fused], tensors)
     successors: dict[str, dict[str, LazyTensor]] = {}
     for parent in parents:
-        module, config = parent + step.fused, _config_of(parent, checkpoint.config)
-        model_type = str(config.get("model_type"))
-        by_head = model_type == "gpt_bigcode" and config.get("multi_query") is False
-        if layout := _BY_HEAD if by_head else _OTHER_LAYOUTS.get(model_type):
-            message = f"{model_type} stores {module} {layout}, so its rows cannot be cut in parts."
+        module, section = parent + step.fused, section_of(checkpoint.config, parent, "text_config")
+        config = section.fields
+        by_head = section.model_type == "gpt_bigcode" and config.get("multi_query") is False
+        if layout := BY_HEAD if by_head else section.traits.fused_layout:
+            message = f"{section.model_type} stores {module} {layout}, so its rows cannot be cut in parts."
             raise ConversionError("unsupported_feature", message)
         sizes = _sizes(step, module, _weight(module, tensors).shape[0], config)
         for leaf in ("weight", "bias"):
@@ -86,12 +77,6 @@ def _weight(module: str, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
     if bias := tensors.get(f"{module}.bias"):
         require_bias_fits(f"{module}.bias", bias, weight.shape[0])
     return weight
-
-
-def _config_of(parent: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """In a vision-language model each tower has head counts of its own."""
-    section = config.get("vision_config" if _IN_VISION_TOWER.search(parent) else "text_config")
-    return section if isinstance(section, dict) else config
 
 
 def _sizes(step: Split, module: str, rows: int, config: Mapping[str, Any]) -> list[int]:

@@ -7,12 +7,12 @@ import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import Graft
-from ckptforge.text import did_you_mean, listing
+from ckptforge.schemas.messages import did_you_mean, listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.description.ties import ties_of
+from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.steps.context import StepContext, implements, select
-from ckptforge_workers.steps.pairing import is_plain_float
 from ckptforge_workers.tensors import LazyTensor, dtype_name, retype
 
 _WIDER_INTEGERS = (torch.int16, torch.int32, torch.int64)

@@ -7,15 +7,17 @@ import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import FoldNorm
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.families import TRAITS, traits_of
 from ckptforge_workers.description.fitting import view_of
+from ckptforge_workers.description.ties import without_claim
+from ckptforge_workers.quantization import require_plain_float
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
-from ckptforge_workers.steps.pairing import require_bare, require_plain_float
+from ckptforge_workers.steps.pairing import require_bare
 from ckptforge_workers.tensors import LazyTensor, Resident, constant, map_rows, retype, working_dtype
 
-# What each model type adds to a norm's weight to get its scale.
-_OFFSETS = {"llama": 0, "mistral": 0, "qwen2": 0, "qwen3": 0, "phi3": 0, "gemma": 1, "gemma2": 1, "gemma3_text": 1}
 # The layers that a norm feeds: fused, or else apart.
 _ATTENTION = (("self_attn.qkv_proj",), ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"))
 _MLP = (("mlp.gate_up_proj",), ("mlp.gate_proj", "mlp.up_proj"))
@@ -41,7 +43,7 @@ def fold_norm(checkpoint: Checkpoint, step: FoldNorm, context: StepContext) -> C
         if embedding and head not in members:
             tensors[f"{head}.weight"], members[head] = embedding, ["weight"]
         feeds[f"{trunk}norm"] = [head]
-        checkpoint = checkpoint.with_json(CONFIG, {**checkpoint.config, "tie_word_embeddings": False})
+        checkpoint = without_claim(checkpoint)
     if not feeds:
         raise NothingSelected(f"No layer has an input_layernorm or the like. Names: {listing(tensors)}.")
     for norm, linears in feeds.items():
@@ -52,10 +54,11 @@ def fold_norm(checkpoint: Checkpoint, step: FoldNorm, context: StepContext) -> C
 
 def _offset(checkpoint: Checkpoint) -> int:
     model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _OFFSETS:
+    if (offset := traits_of(model_type).norm_offset) is None:
         subject = f"The model_type is {model_type}" if model_type else f"No {CONFIG} gives a model_type"
-        raise ConversionError("unsupported_feature", f"{subject}. The norms of {', '.join(_OFFSETS)} can be folded.")
-    return _OFFSETS[model_type]
+        known = ", ".join(name for name, traits in TRAITS.items() if traits.norm_offset is not None)
+        raise ConversionError("unsupported_feature", f"{subject}. The norms of {known} can be folded.")
+    return offset
 
 
 def _members(tensors: Mapping[str, LazyTensor]) -> dict[str, list[str]]:

@@ -5,20 +5,10 @@ from functools import cache
 from itertools import accumulate
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.tensors import LazyTensor, concat, dtype_name, narrow
-
-
-def is_plain_float(tensor: LazyTensor) -> bool:
-    """Whether the values are the weights themselves. Integers and float8 mean nothing without their scales."""
-    return tensor.is_float and tensor.dtype.itemsize > 1
-
-
-def require_plain_float(name: str, tensor: LazyTensor) -> None:
-    if not is_plain_float(tensor):
-        message = f"{name} is {dtype_name(tensor.dtype)}, so it is probably quantized. Use an unquantized checkpoint."
-        raise ConversionError("unsupported_feature", message)
 
 
 def _require_stackable(parts: Mapping[str, LazyTensor]) -> None:

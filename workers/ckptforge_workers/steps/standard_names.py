@@ -2,8 +2,9 @@
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import StandardNames
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
 from ckptforge_workers.quantization import quantized_by
@@ -21,8 +22,8 @@ def standard_names(checkpoint: Checkpoint, step: StandardNames, context: StepCon
         raise ConversionError("unsupported_feature", f"{message} Put merge_lora before this step.")
     if view.model:
         return view.as_saved()
-    if (sign := quantized_by(checkpoint)) or (view.undescribed and view.undescribed.invalid):
-        reason = f"the weights are quantized ({sign})" if sign else "transformers cannot build the config's model"
-        raise ConversionError("unsupported_feature", f"The standard names cannot be worked out: {reason}.")
+    if view.undescribed and (view.undescribed.invalid or quantized_by(checkpoint)):
+        message = f"The standard names cannot be worked out: {view.undescribed.reason}."
+        raise ConversionError("unsupported_feature", message)
     # transformers renames nothing in a model that it does not have.
     return checkpoint.with_tensors((unwrap(name), tensor) for name, tensor in checkpoint.tensors.items())

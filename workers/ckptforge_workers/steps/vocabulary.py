@@ -7,18 +7,19 @@ import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import ResizeVocab
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.client import Undescribed
-from ckptforge_workers.description.conventions import is_per_token
+from ckptforge_workers.description.conventions import is_per_token, token_rows
 from ckptforge_workers.description.fields import Path, text_sections
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.description.model import model_of
 from ckptforge_workers.description.tokens import highest_id
 from ckptforge_workers.description.view import View
+from ckptforge_workers.quantization import require_plain_float
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
-from ckptforge_workers.steps.pairing import require_plain_float
 from ckptforge_workers.tensors import (
     LazyTensor,
     Resident,
@@ -82,12 +83,8 @@ def _as_described(view: View, values: Mapping[Path, int], init: str) -> Checkpoi
     return view.with_values(changes).with_json(CONFIG, config)
 
 
-def _token_rows(checkpoint: Checkpoint) -> dict[str, int]:
-    return {name: tensor.shape[0] for name, tensor in checkpoint.tensors.items() if tensor.ndim and is_per_token(name)}
-
-
 def _size_by_names(checkpoint: Checkpoint) -> int:
-    rows = _token_rows(checkpoint)
+    rows = token_rows(checkpoint.tensors)
     if not any(rows.values()):
         raise NothingSelected(f"No tensor is named like an embedding or a head. Names: {listing(checkpoint.tensors)}.")
     described = listing(f"{name} has {count}" for name, count in rows.items())
@@ -103,7 +100,7 @@ def _size_by_names(checkpoint: Checkpoint) -> int:
 
 
 def _by_names(checkpoint: Checkpoint, old: int, new: int, init: str, context: StepContext) -> Checkpoint:
-    tensors, rows = checkpoint.tensors, _token_rows(checkpoint)
+    tensors, rows = checkpoint.tensors, token_rows(checkpoint.tensors)
     first_names = {tensors[name]: name for name in reversed(rows) if rows[name] == old}
     resized = [name for name, tensor in tensors.items() if tensor in first_names]
     if left := [name for name, tensor in tensors.items() if old in tensor.shape and tensor not in first_names]:

@@ -29,7 +29,7 @@ class Tiled(LazyTensor):
         arithmetic: bool,
         overhead: int = 1,
     ) -> None:
-        self._compute, self._sources, self._arithmetic, self._overhead = compute, sources, arithmetic, overhead
+        self._compute, self._sources, self._arithmetic, self.copies = compute, sources, arithmetic, overhead
         self._rows = rows = max(1, rows)
         assert all(count % rows == 0 for count in (math.prod(shape), *(source.numel for source in sources)))
         self._width = math.prod(shape) // rows
@@ -39,9 +39,6 @@ class Tiled(LazyTensor):
         tiles = -(-max([1, *rows_for_grains]) // self._tile_rows)
         grain = min(rows, tiles * self._tile_rows) * self._width
         super().__init__(shape, dtype, grain=grain, pinned=any(source.pinned for source in sources))
-
-    def held_per_element(self) -> int:
-        return super().held_per_element() * self._overhead
 
     def _tiles(self, start: int, stop: int) -> tuple[int, int]:
         tile = self._tile_rows * self._width
@@ -109,13 +106,12 @@ def map_whole(
 
 
 class _Retyped(LazyTensor):
+    copies = 0
+
     def __init__(self, source: LazyTensor, dtype: torch.dtype, pinned: bool) -> None:
         verbatim = source.verbatim and source.dtype == dtype
         super().__init__(source.shape, dtype, grain=source.grain, verbatim=verbatim, pinned=pinned)
         self.source = source
-
-    def held_per_element(self) -> int:
-        return 0
 
     def inputs(self, start: int, stop: int) -> list[Range]:
         return [Range(self.source, start, stop)]
@@ -156,16 +152,15 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
 class Resident:
     """A small value that every tile needs, such as a LoRA factor: made on first use, and once for each device."""
 
-    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
-        self._make = make
+    def __init__(self, value: torch.Tensor | Callable[[], torch.Tensor]) -> None:
+        self._value = value
         self._copies: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
-        self._value: torch.Tensor | None = None
         self._lock = threading.Lock()
 
     def get(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         with self._lock:
-            if self._value is None:
-                self._value = self._make()
+            if not isinstance(self._value, torch.Tensor):
+                self._value = self._value()
             if (device, dtype) not in self._copies:
                 self._copies[device, dtype] = self._value.to(device, dtype)
             return self._copies[device, dtype]

@@ -36,12 +36,11 @@ class _Pieces(LazyTensor):
 
 
 class _Window(_Pieces):
+    copies = 0
+
     def __init__(self, source: LazyTensor, offset: int, shape: Sequence[int]) -> None:
         super().__init__(shape, [source])
         self._source, self._offset = source, offset
-
-    def held_per_element(self) -> int:
-        return 0
 
     def inputs(self, start: int, stop: int) -> list[Range]:
         return [Range(self._source, self._offset + start, self._offset + stop)]
@@ -65,7 +64,7 @@ class _Chain(_Pieces):
 
 class _Striped(_Pieces):
     def __init__(self, parts: Sequence[LazyTensor], offset: int, shape: Sequence[int]) -> None:
-        super().__init__(shape, parts[:1])
+        super().__init__(shape, [parts[0]])
         self._parts, self._offset = parts, offset
         self._share = -(-self.numel // len(parts))
 

@@ -18,8 +18,14 @@ Allocate = Callable[[int], torch.Tensor]
 _BOOKKEEPING_BYTES = 512  # the Python objects behind one range, which add up over hundreds of ranks
 
 
+def new_buffer(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8)
+
+
 class LazyTensor:
     """Elements are addressed flat, in row-major order. Two names are tied when they hold the same object."""
+
+    copies = 1  # how many times its result's size `combine` allocates, in float32 or wider
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, *, grain: int = 1, verbatim: bool = False, pinned: bool = False
@@ -43,10 +49,6 @@ class LazyTensor:
     def is_float(self) -> bool:
         return self.dtype.is_floating_point and not is_packed(self.dtype)
 
-    def held_per_element(self) -> int:
-        """About how many bytes `combine` allocates for each element that it returns."""
-        return max(4, self.dtype.itemsize)
-
     def inputs(self, start: int, stop: int) -> list["Range"]:
         """What the elements from `start` to `stop` are made of."""
         raise NotImplementedError
@@ -64,7 +66,7 @@ class LazyTensor:
         """Flat values. The device is used for arithmetic only, so the result may or may not be on it."""
         reading = Reading(self, start, stop)
         limits.require_within(reading.memory, limits.WHOLE_TENSOR_BYTES, "The memory needed to read one tensor")
-        fetch(reading.wanted(lambda size: torch.empty(size, dtype=torch.uint8)))
+        fetch(reading.wanted())
         return reading.value(device)
 
     def load(self) -> torch.Tensor:
@@ -119,7 +121,8 @@ class _Node:
     @property
     def nbytes(self) -> int:
         tensor, start, stop = self.range
-        return (stop - start) * (tensor.dtype.itemsize if self.children is None else tensor.held_per_element())
+        width = tensor.dtype.itemsize
+        return (stop - start) * (width if self.children is None else tensor.copies * max(4, width))
 
     def value(self, device: torch.device) -> torch.Tensor:
         tensor, start, stop = self.range
@@ -139,7 +142,7 @@ class Reading:
         extents = sum(len(extents) for _, extents in self._leaves)
         self.memory = sum(node.nbytes for node in nodes) + _BOOKKEEPING_BYTES * (len(nodes) + extents)
 
-    def wanted(self, allocate: Allocate) -> Iterator[tuple[Extent, memoryview]]:
+    def wanted(self, allocate: Allocate = new_buffer) -> Iterator[tuple[Extent, memoryview]]:
         """Buffers for `fetch` to fill. Readings that are fetched together share requests."""
         for leaf, extents in self._leaves:
             leaf.data = allocate(leaf.nbytes)

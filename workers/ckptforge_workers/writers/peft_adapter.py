@@ -7,23 +7,28 @@ from dataclasses import replace
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.output import Output
-from ckptforge.side_files import TOKENIZER_FILE, TRAINABLES
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES, TOKENIZER_FILE, TRAINABLES
 from ckptforge_workers.checkpoint import Checkpoint, Json, dump_json
 from ckptforge_workers.description.conventions import HEAD_NAME
 from ckptforge_workers.description.fitting import view_of
-from ckptforge_workers.findings import Findings
+from ckptforge_workers.findings import Findings, ungathered
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
-from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig, find_adapter_config
+from ckptforge_workers.naming.adapter_config import AdapterConfig, find_adapter_config
 from ckptforge_workers.naming.peft_keys import PeftKey, choose_adapter, parse_peft_key
 from ckptforge_workers.naming.wrappers import PEFT_PREFIX, without_prefixes
+from ckptforge_workers.streaming.files import OutputFile
 from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.writers.safetensors_files import safetensors_file
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PARTNERS = {"a": "b", "b": "a", "embedding_a": "embedding_b", "embedding_b": "embedding_a"}
 _TRAINABLE_ELSEWHERE = re.compile(r"\.(weight|bias)$")
 
 Parts = Mapping[PeftKey, LazyTensor]
+
+
+def adapter_weights(checkpoint: Checkpoint, output: Output, tag: str | None) -> list[OutputFile]:
+    return [safetensors_file(ADAPTER_FILES[0], checkpoint.tensors)]
 
 
 def only_adapter(checkpoint: Checkpoint, output: Output, findings: Findings) -> Checkpoint:
@@ -70,8 +75,7 @@ def _require_whole(parts: Parts, checkpoint: Checkpoint) -> None:
         message = f"`format: peft` writes an adapter, and no LoRA factors are among {listing(checkpoint.tensors, 3)}."
         raise ConversionError("tensor_not_found", f"{message} To write a merged model, leave `format` out.")
     if empty := [key.as_saved for key, tensor in parts.items() if not tensor.numel]:
-        message = f"{uri} has empty tensors, as when ZeRO-3 weights are saved without gathering: {listing(empty, 2)}."
-        raise ConversionError("incomplete_checkpoint", f"{message} Give the folder that holds the partitions instead.")
+        raise ungathered(uri, empty)
     present = {(key.module, key.role) for key in parts}
     for key, tensor in parts.items():
         if key.role in _PARTNERS and (key.module, _PARTNERS[key.role]) not in present:

@@ -1,16 +1,17 @@
 """Lays tensors out as safetensors files. The library needs every tensor in memory, so the header is made here."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
-from ckptforge_workers.checkpoint import dump_json
+from ckptforge.recipe.output import Output
+from ckptforge.storage.file_names import weights_stem
+from ckptforge_workers.checkpoint import Checkpoint, dump_json
+from ckptforge_workers.streaming.files import OutputFile, Values, storage_order
 from ckptforge_workers.tensors import LazyTensor, dtype_name
 from ckptforge_workers.tensors.dtypes import SAFETENSORS_CODE, is_packed
-from ckptforge_workers.writers.files import OutputFile, Values, storage_order
 
 _METADATA = "__metadata__"
 _LIBRARY_HEADER_LIMIT = 100_000_000
@@ -40,8 +41,9 @@ def _describe(name: str, tensor: LazyTensor) -> dict[str, Any]:
     return {"dtype": SAFETENSORS_CODE[tensor.dtype], "shape": shape}
 
 
-def safetensors_model(tensors: Mapping[str, LazyTensor], max_shard_size: int | None, stem: str) -> list[OutputFile]:
+def safetensors_weights(checkpoint: Checkpoint, output: Output, tag: str | None) -> list[OutputFile]:
     """One file, or shards and their index. Under any stem, model.safetensors or its index leads to the weights."""
+    tensors, max_shard_size, stem = checkpoint.tensors, output.max_shard_size, weights_stem(checkpoint.config, "model")
     shards: list[dict[str, LazyTensor]] = [{}]
     filled = 0
     for name, tensor in tensors.items():
@@ -51,7 +53,8 @@ def safetensors_model(tensors: Mapping[str, LazyTensor], max_shard_size: int | N
         shards[-1][name] = tensor
         filled += tensor.nbytes
     limits.require_within(len(shards), limits.OUTPUT_FILES, "The number of shards that this max_shard_size gives")
-    named = {f"{stem}-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    tagged = f"{stem}-{tag}" if tag else stem
+    named = {f"{tagged}-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
     indexed = {stem, "model"}
     if len(shards) == 1:
         named, indexed = {f"{stem}.safetensors": shards[0]}, indexed - {stem}
@@ -61,16 +64,3 @@ def safetensors_model(tensors: Mapping[str, LazyTensor], max_shard_size: int | N
     }
     files = [safetensors_file(file, shard) for file, shard in named.items()]
     return [*files, *(OutputFile(f"{name}.safetensors.index.json", [dump_json(index)]) for name in sorted(indexed))]
-
-
-def with_tagged_shards(files: Sequence[OutputFile], tag: str) -> list[OutputFile]:
-    """model-TAG-00001-of-00002.safetensors and so on. An index keeps its name, and points to them."""
-    renamed: dict[str, str] = {}
-    indexes = {}
-    for file in files:
-        if file.name.endswith(".safetensors.index.json") and isinstance(text := file.pieces[0], bytes):
-            index = json.loads(text)
-            homes = index["weight_map"]
-            renamed |= {home: re.sub(r"-\d+-of-\d+\.", rf"-{tag}\g<0>", home) for home in set(homes.values())}
-            indexes[file.name] = [dump_json(index | {"weight_map": {name: renamed[homes[name]] for name in homes}})]
-    return [OutputFile(renamed.get(file.name, file.name), indexes.get(file.name, file.pieces)) for file in files]

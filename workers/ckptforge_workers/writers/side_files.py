@@ -2,14 +2,13 @@
 
 import json
 
-from ckptforge import custom_code
 from ckptforge.errors import ConversionError
-from ckptforge.storage import File
-from ckptforge.text import decode, listing
-from ckptforge_workers.checkpoint import Checkpoint, SideFile
+from ckptforge.schemas.messages import listing
+from ckptforge.storage import File, custom_code
+from ckptforge_workers.checkpoint import Checkpoint, SideFile, dump_json
 from ckptforge_workers.description.meaning import with_defaults
 from ckptforge_workers.findings import Findings
-from ckptforge_workers.writers.files import OutputFile, copy_of
+from ckptforge_workers.streaming.files import OutputFile, copy_of
 
 _CODE_BYTES = 16 * 2**20
 
@@ -29,10 +28,8 @@ def _as_loaders_read_it(name: str, content: SideFile) -> SideFile:
     """transformers reads JSON as plain UTF-8, and fails on what some editors save."""
     if not (isinstance(content, File) and name.endswith(".json")):
         return content
-    if json.detect_encoding(content.read(0, min(4, content.size))) == "utf-8":
-        return content
-    content.read_json()
-    return decode(content.read_all()).encode()
+    is_plain = json.detect_encoding(content.read(0, min(4, content.size))) == "utf-8"
+    return content if is_plain else dump_json(content.read_json())
 
 
 def _code(checkpoint: Checkpoint, names: list[str], findings: Findings) -> dict[str, bytes]:

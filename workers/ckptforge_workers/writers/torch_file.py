@@ -5,15 +5,22 @@ import pickle
 import struct
 from collections.abc import Iterable, Mapping
 
+from ckptforge.recipe.output import Output
+from ckptforge.storage.file_names import weights_stem
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.streaming.files import Crc32, Deferred, OutputFile, Piece, Values, storage_order
 from ckptforge_workers.tensors import LazyTensor, dtype_name
 from ckptforge_workers.tensors.dtypes import STORAGE_CLASS
-from ckptforge_workers.writers.files import Crc32, Late, OutputFile, Piece, Values, storage_order
 
 _ALIGNMENT = 64
 _ZIP64_VERSION = 45
 _SIZES_FOLLOW_DATA = 0x08
 _FIRST_DOS_DATE = 0x21
 _SEE_ZIP64 = 0xFFFFFFFF
+
+
+def torch_weights(checkpoint: Checkpoint, output: Output, tag: str | None) -> list[OutputFile]:
+    return [torch_file(f"{weights_stem(checkpoint.config, 'pytorch_model')}.bin", checkpoint.tensors)]
 
 
 def torch_file(name: str, tensors: Mapping[str, LazyTensor]) -> OutputFile:
@@ -70,7 +77,7 @@ class _StoredZip:
 
     def __init__(self) -> None:
         self._pieces: list[Piece] = []
-        self._directory: list[Late] = []
+        self._directory: list[Deferred] = []
         self._offset = 0
 
     def add(self, name: str, content: bytes | Values) -> None:
@@ -85,7 +92,7 @@ class _StoredZip:
         lengths = struct.pack("<IIIHH", 0, _SEE_ZIP64, _SEE_ZIP64, len(path), len(extra))
         self._append(b"PK\3\4" + common + lengths + path + extra)
         self._append(content)
-        self._append(Late(24, lambda: b"PK\7\10" + struct.pack("<IQQ", crc.value, size, size)))
+        self._append(Deferred(24, lambda: b"PK\7\10" + struct.pack("<IQQ", crc.value, size, size)))
 
         def directory_entry() -> bytes:
             zip64 = struct.pack("<HHQQQ", 1, 24, size, size, offset)
@@ -93,7 +100,7 @@ class _StoredZip:
             place = struct.pack("<HHHII", 0, 0, 0, 0, _SEE_ZIP64)
             return b"PK\1\2" + struct.pack("<H", _ZIP64_VERSION) + common + sizes + place + path + zip64
 
-        self._directory.append(Late(len(directory_entry()), directory_entry))
+        self._directory.append(Deferred(len(directory_entry()), directory_entry))
 
     def close(self) -> list[Piece]:
         start, count = self._offset, len(self._directory)

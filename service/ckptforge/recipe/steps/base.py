@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from ckptforge.recipe.fields import Model
+from ckptforge.schemas.fields import Model
 
 
 class Step(Model):

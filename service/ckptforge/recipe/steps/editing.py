@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from ckptforge.recipe.fields import Dtype, Name, Regex
+from ckptforge.recipe.fields import Dtype, Regex
 from ckptforge.recipe.steps.base import Step, example
+from ckptforge.schemas.fields import Name
 
 
 class Keep(Step):

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from ckptforge.recipe.fields import Location, Name, Number
+from ckptforge.recipe.fields import Location, Number
 from ckptforge.recipe.source import SourceField
 from ckptforge.recipe.steps.base import Step, example
+from ckptforge.schemas.fields import Name
 
 
 class LoraStep(Step):

@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ckptforge.recipe.fields import Count, Names, Positive
+from ckptforge.recipe.fields import Names, Positive
 from ckptforge.recipe.steps.base import Step, example
+from ckptforge.schemas.fields import Count
 
 _LENGTH_METHODS = ("tile", "linear", "nearest", "interleave")
 _GRID_METHODS = ("bicubic", "bilinear", "nearest")

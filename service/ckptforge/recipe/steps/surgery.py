@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ckptforge.recipe.fields import Model, Name, Names, Number, Positive, Regex
+from ckptforge.recipe.fields import Names, Number, Positive, Regex
 from ckptforge.recipe.source import SourceField
 from ckptforge.recipe.steps.base import Step, example
+from ckptforge.schemas.fields import Model, Name
 
 Parts = Annotated[list[Name], Field(min_length=2)]
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ckptforge_workers.description.families import traits_of
+
 Inputs = dict[str, torch.Tensor]
 
 _UNBOUNDED_TOKENS = 128  # for rotary and relative positions, where no table can be too short
@@ -14,8 +16,6 @@ _AUDIO_SAMPLES, _AUDIO_FRAMES = 16_000, 200
 _LENGTH_FIELDS = ("max_target_positions", "max_position_embeddings")
 _SIDED_LENGTH_FIELDS = {False: "max_encoder_position_embeddings", True: "max_decoder_position_embeddings"}
 _FEATURE_FIELDS = ("input_feat_per_channel", "feature_projection_input_dim", "num_mel_bins")
-_SEVERAL_IMAGES = ("idefics2", "idefics3", "smolvlm")  # pixel_values is [batch, images, channels, height, width]
-_TILED_IMAGES = ("llava_next", "llava_onevision")  # and there it is [batch, tiles, ...], the whole image first
 _AUDIO = ("input_features", "input_values")
 
 
@@ -98,10 +98,8 @@ class Sampler:
         config, name = self._encoder_config, self._model.main_input_name
         if name not in _AUDIO:
             return {}
-        if config.model_type == "whisper":
-            return {name: self._noise(1, config.num_mel_bins, 2 * config.max_source_positions)}
-        if config.model_type == "audio-spectrogram-transformer":
-            return {name: self._noise(1, config.max_length, config.num_mel_bins)}
+        if shape := traits_of(config.model_type).audio_shape:
+            return {name: self._noise(1, *shape(config))}
         if name == "input_features":
             return {name: self._noise(1, _AUDIO_FRAMES, _first(config, _FEATURE_FIELDS))}
         return {name: self._noise(1, _AUDIO_SAMPLES)}
@@ -116,12 +114,13 @@ class Sampler:
             patches = self._noise(side**2, channels * vision.temporal_patch_size * vision.patch_size**2)
             return {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, side, side]])}
         size = _pair(getattr(vision, "image_size", None) or _DEFAULT_PIXELS)
-        frames = 1 if self._config.model_type in _SEVERAL_IMAGES else getattr(vision, "num_frames", None)
+        images = traits_of(self._config.model_type).images
+        frames = 1 if images == "several" else getattr(vision, "num_frames", None)
         extra = {}
-        if self._config.model_type in _TILED_IMAGES:
+        if images == "tiled":  # the whole image comes first
             whole = self._config.image_grid_pinpoints[0]
             frames, extra = 1 + whole[0] * whole[1] // (size[0] * size[1]), {"image_sizes": torch.tensor([whole])}
-        elif vision.model_type == "pixtral":
+        elif traits_of(vision.model_type).images == "sized":
             extra = {"image_sizes": torch.tensor([size])}
         return {"pixel_values": self._noise(1, *([frames] if frames else []), channels, *size), **extra}
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing, parse_json_object
-from ckptforge_workers.checkpoint import CONFIG
+from ckptforge.schemas.documents import parse_json_object
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import CONFIG
 from ckptforge_workers.engine.runtime import is_out_of_memory
 
 

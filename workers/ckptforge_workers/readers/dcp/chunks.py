@@ -10,8 +10,8 @@ from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
 from ckptforge_workers.readers.dcp.metadata import Chunk
-from ckptforge_workers.readers.torch_file import ZipArchive, storage_offset, view_at
-from ckptforge_workers.readers.torch_pickle import TensorRef
+from ckptforge_workers.readers.torch_save.torch_file import ZipArchive, storage_offset, view_at
+from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef
 from ckptforge_workers.tensors import LazyTensor, Range, Shape, Stored, concat
 from ckptforge_workers.tensors.checksums import Checksum
 
@@ -46,6 +46,8 @@ class ChunkTensor(LazyTensor):
     against the chunk's own head, which lies next to its values.
     """
 
+    copies = 0
+
     def __init__(self, file: File, chunk: Chunk, layout: Layout) -> None:
         super().__init__(chunk.shape, layout.ref.dtype, grain=layout.grain)
         file.require_range(chunk.offset, chunk.length)
@@ -54,9 +56,6 @@ class ChunkTensor(LazyTensor):
         self._checksum = None
         if layout.ref.storage.nbytes == self.nbytes and isinstance(self._values(layout), Stored):
             self._checksum = Checksum(file, self._offset, self.nbytes, 0, "one of its chunks")
-
-    def held_per_element(self) -> int:
-        return 0
 
     def inputs(self, start: int, stop: int) -> list[Range]:
         head = Stored(self._file, self._chunk.offset, (len(self._layout.head),), torch.uint8)

@@ -6,9 +6,9 @@ from typing import Any
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
-from ckptforge_workers.readers.pickles import Stub, unpickle
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
-from ckptforge_workers.readers.torch_pickle import (
+from ckptforge_workers.readers.torch_save.pickles import Stub, unpickle
+from ckptforge_workers.readers.torch_save.torch_pickle import (
     BUILDERS,
     StorageRef,
     TensorRef,

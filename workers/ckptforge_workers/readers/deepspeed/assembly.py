@@ -9,7 +9,7 @@ from ckptforge_workers.readers.deepspeed.experts import without_expert_number
 from ckptforge_workers.readers.deepspeed.fields import Tensors
 from ckptforge_workers.readers.deepspeed.files import not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates
-from ckptforge_workers.readers.torch_pickle import TensorRef
+from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef
 from ckptforge_workers.tensors import LazyTensor, map_rows
 
 

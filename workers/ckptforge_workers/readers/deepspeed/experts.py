@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from ckptforge_workers.readers.deepspeed.fields import Field, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates, read_tensors
-from ckptforge_workers.readers.parallel import in_parallel
-from ckptforge_workers.readers.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 
 _EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<number>[0-9]{1,9})(?P<rest>\..+)")
 
@@ -34,7 +33,7 @@ class Experts:
             return tensors
 
         _require_every_file(files, states.root["num_experts"])
-        for tensors in in_parallel(read, sorted(files.numbered["expert"].items()), files.folder):
+        for tensors in files.folder.store.for_each(read, sorted(files.numbered["expert"].items())):
             if not self.tensors.keys().isdisjoint(tensors):
                 raise not_one_save(f"Two expert files in {files.uri} hold the same tensors.")
             self.tensors |= tensors

@@ -3,9 +3,9 @@
 from typing import Any, TypeVar
 
 from ckptforge.errors import ConversionError
-from ckptforge_workers.readers.pickles import Stub
-from ckptforge_workers.readers.torch_file import TorchFile
-from ckptforge_workers.readers.torch_pickle import TensorRef, as_shape
+from ckptforge_workers.readers.torch_save.pickles import Stub
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef, as_shape
 from ckptforge_workers.tensors import LazyTensor, Shape, Stored
 
 T = TypeVar("T")

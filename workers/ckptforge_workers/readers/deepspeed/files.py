@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from ckptforge.errors import ConversionError
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
-from ckptforge.text import listing
 
 _N = r"(\d{1,9})"
 _KINDS = {

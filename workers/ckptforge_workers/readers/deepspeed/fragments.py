@@ -4,17 +4,16 @@ import threading
 from array import array
 from bisect import bisect
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from typing import NamedTuple
 
-from ckptforge.errors import ConversionError
+from ckptforge.errors import tolerating
 from ckptforge.storage import File
 from ckptforge_workers.readers.deepspeed.fields import Shapes, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates
 from ckptforge_workers.readers.deepspeed.partitions import require_alike, share_of, wrong_size
 from ckptforge_workers.readers.deepspeed.refusals import unsupported
-from ckptforge_workers.readers.parallel import in_parallel
-from ckptforge_workers.readers.zips import Zip, ZipEntry
+from ckptforge_workers.readers.torch_save.zips import Zip, ZipEntry
 from ckptforge_workers.tensors import LazyTensor, Stored, striped
 from ckptforge_workers.tensors.checksums import Checksum, TransientChecksum
 
@@ -56,7 +55,7 @@ def read_frozen(files: TagFiles, first: ModelStates, part: int, wanted: bool) ->
             places.extend((fragment.offset, *(fragment.checksum.span if fragment.checksum else (0, 0))))
         return places
 
-    ranks = in_parallel(read_rank, list(found.values()), files.folder)
+    ranks = files.folder.store.for_each(read_rank, list(found.values()))
     files.require_ranks(found, first.world, part, "model_states.pt", "Copy every node's files there.")
     return {
         name: striped(_Fragments(ranks, index, sample), 0, shape)
@@ -74,12 +73,9 @@ def _fragments(states: ModelStates, shapes: Shapes) -> list[Stored]:
 
 
 def _entries(file: File) -> dict[str, ZipEntry]:
-    try:
+    with tolerating("corrupt_checkpoint"):
         return Zip(file).entries
-    except ConversionError as error:
-        if error.code != "corrupt_checkpoint":
-            raise
-        return {}  # parsing it will say what it is
+    return {}  # parsing it will say what it is
 
 
 def _crcs(entries: dict[str, ZipEntry], offsets: Sequence[int]) -> Sequence[int]:
@@ -109,15 +105,7 @@ class _Fragments(Sequence[LazyTensor]):
     def __len__(self) -> int:
         return len(self._ranks)
 
-    @overload
-    def __getitem__(self, rank: int) -> LazyTensor: ...
-
-    @overload
-    def __getitem__(self, rank: slice) -> Sequence[LazyTensor]: ...
-
-    def __getitem__(self, rank: int | slice) -> LazyTensor | Sequence[LazyTensor]:
-        if isinstance(rank, slice):
-            return _Fragments(self._ranks[rank], self._index, self._sample)
+    def __getitem__(self, rank: int) -> LazyTensor:  # type: ignore[override]  # it is never sliced
         file, places, crcs, begun = self._ranks[rank]
         offset, start, size = places[3 * self._index : 3 * self._index + 3]
         checksum = TransientChecksum(begun, file, (start, size), crcs[self._index]) if size else None

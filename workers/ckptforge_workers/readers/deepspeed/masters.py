@@ -9,10 +9,9 @@ from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates, different_steps
 from ckptforge_workers.readers.deepspeed.partitions import Partition, cut_flat_group, cut_striped_group
 from ckptforge_workers.readers.deepspeed.refusals import unsupported
-from ckptforge_workers.readers.parallel import in_parallel
-from ckptforge_workers.readers.pickles import Stub
-from ckptforge_workers.readers.torch_file import TorchFile
-from ckptforge_workers.readers.torch_pickle import TensorRef
+from ckptforge_workers.readers.torch_save.pickles import Stub
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +38,7 @@ class RankFiles:
             raise states.too_old()
         if not states.groups or (states.stage == 0 and not self._files.numbered["rank_optim"]):
             return {}
-        ranks = in_parallel(lambda rank: self._read(found[rank], rank, states), list(found), self._files.folder)
+        ranks = self._files.folder.store.for_each(lambda rank: self._read(found[rank], rank, states), list(found))
         advice = "Stage 3 keeps its weights nowhere else."
         if states.stage < 3:
             advice = "Restore them, or set `weights: module` for the weights in training precision."

@@ -4,9 +4,9 @@ from ckptforge.errors import ConversionError
 from ckptforge.storage import File
 from ckptforge_workers.readers.deepspeed.fields import Field, Shapes, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
-from ckptforge_workers.readers.pickles import Stub
 from ckptforge_workers.readers.state_dicts import bind_tensors
-from ckptforge_workers.readers.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.pickles import Stub
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 
 
 class ModelStates:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.findings import Finding, doubt
 from ckptforge_workers.readers.deepspeed.fields import Field, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates, read_tensors
-from ckptforge_workers.readers.deepspeed.samples import same_values
-from ckptforge_workers.readers.parallel import in_parallel
-from ckptforge_workers.readers.torch_file import TorchFile
+from ckptforge_workers.readers.samples import same_values
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 
 _TIED = "tied_modules."
 
@@ -24,7 +23,7 @@ def read_layers(
         return read_tensors(Field.root(TorchFile(files.open(name))), skipped)
 
     names = {str(number): name for (number, _), name in sorted(files.numbered["layer"].items())}
-    layers = dict(zip(names, in_parallel(read, list(names.values()), files.folder), strict=True))
+    layers = dict(zip(names, files.folder.store.for_each(read, list(names.values())), strict=True))
     listed = [name for stage in stages for name in (*stage.trained, *stage.frozen, *sorted(stage.buffers))]
     owners = {name.partition(".")[0] for name in listed}
     if files.universal and not layers:

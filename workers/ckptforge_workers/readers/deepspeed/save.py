@@ -6,8 +6,8 @@ import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import Folder
-from ckptforge.text import listing
 from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.findings import Finding, doubt
 from ckptforge_workers.naming import is_adapter_tensor
@@ -20,9 +20,9 @@ from ckptforge_workers.readers.deepspeed.masters import RankFiles
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates, read_tensors
 from ckptforge_workers.readers.deepspeed.pipeline import read_layers
 from ckptforge_workers.readers.deepspeed.refusals import require_known_layout
-from ckptforge_workers.readers.deepspeed.samples import unlike_their_masters
 from ckptforge_workers.readers.deepspeed.tensor_parallel import join_shards, require_record
 from ckptforge_workers.readers.deepspeed.universal import UniversalFiles
+from ckptforge_workers.readers.samples import unlike_their_masters
 
 _TRAINING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

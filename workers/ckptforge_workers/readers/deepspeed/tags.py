@@ -1,10 +1,12 @@
 """Finds the folder of one saved step."""
 
-from ckptforge.errors import ConversionError
-from ckptforge.storage import Folder
-from ckptforge.text import decode, listing
+import json
 
-_POINTERS = ("latest", "latest_universal")
+from ckptforge.errors import ConversionError, tolerating
+from ckptforge.schemas.messages import listing
+from ckptforge.storage import Folder
+from ckptforge.storage.file_names import DEEPSPEED_POINTERS
+
 _EXPORTED = (".safetensors", "pytorch_model.bin", ".index.json")
 
 
@@ -16,7 +18,7 @@ def find_tag_folder(folder: Folder, tag: str | None) -> Folder | None:
     """None when `folder` is not a DeepSpeed checkpoint."""
     if is_tag_folder(folder) and tag in (None, folder.name):
         return folder
-    wanted = [tag] if tag else [name for pointer in _POINTERS if (name := _read_pointer(folder, pointer))]
+    wanted = [tag] if tag else [name for pointer in DEEPSPEED_POINTERS if (name := _read_pointer(folder, pointer))]
     for name in wanted:
         if (chosen := folder.folder(name)) and is_tag_folder(chosen):
             return chosen
@@ -35,19 +37,16 @@ def find_tag_folder(folder: Folder, tag: str | None) -> Folder | None:
     return tags[0] if tags else None
 
 
-def _read_pointer(folder: Folder, name: str) -> str | None:
-    file = folder.file(name)
+def _read_pointer(folder: Folder, name: str) -> str:
+    data = file.read_all(4096) if (file := folder.file(name)) else b""
     try:
-        return decode(file.read_all(4096)).strip() if file else None
+        return data.decode(json.detect_encoding(data)).strip()
     except UnicodeDecodeError:
         message = f"{name} in {folder.uri} is not text. Delete it, or choose a tag with `tag`."
         raise ConversionError("corrupt_checkpoint", message) from None
 
 
 def _listable(folder: Folder, name: str) -> Folder | None:
-    try:
+    with tolerating("access_denied"):  # such as lost+found
         return folder.folder(name)
-    except ConversionError as error:
-        if error.code != "access_denied":  # such as lost+found
-            raise
-        return None
+    return None

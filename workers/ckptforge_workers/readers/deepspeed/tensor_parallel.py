@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 
 from ckptforge.errors import ConversionError
-from ckptforge.patterns import Pattern
-from ckptforge.text import listing
+from ckptforge.recipe.patterns import Pattern
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.readers.deepspeed.fields import Field, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates

@@ -5,8 +5,7 @@ import math
 from ckptforge_workers.readers.deepspeed.fields import Field, Tensors
 from ckptforge_workers.readers.deepspeed.files import TagFiles, not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates
-from ckptforge_workers.readers.parallel import in_parallel
-from ckptforge_workers.readers.torch_file import TorchFile
+from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 from ckptforge_workers.tensors import LazyTensor, reshape
 
 
@@ -21,7 +20,7 @@ class UniversalFiles:
         if not states.groups:
             raise states.too_old()
         names = [name for name in states.trained if name not in self._read]
-        tensors = in_parallel(lambda name: self._read_one(name, states), names, self._files.folder)
+        tensors = self._files.folder.store.for_each(lambda name: self._read_one(name, states), names)
         self._read |= dict(zip(names, tensors, strict=True))
         return {name: self._read[name] for name in states.trained}
 

@@ -1,28 +1,38 @@
 """What a run saved beside its adapter: other trained tensors, the live model's config, and its tokenizer."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
 from ckptforge.recipe.steps.lora import LoraStep
-from ckptforge.side_files import COMPANION_FOLDER, SENTENCE_MODULE, SIDE_FILE, TOKENIZER_FILE, TRAINABLES, holds_weights
+from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
-from ckptforge.text import listing
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint, SideFile
+from ckptforge.storage.file_names import (
+    ADAPTER_CONFIG,
+    CHAT_TEMPLATE,
+    COMPANION_FOLDER,
+    CONFIG,
+    SENTENCE_MODULE,
+    SENTENCE_MODULES,
+    SHARD,
+    SIDE_FILE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILE,
+    TRAINABLES,
+    holds_weights,
+)
+from ckptforge_workers.checkpoint import Checkpoint, SideFile
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.fields import walk
 from ckptforge_workers.description.meaning import disagreements, with_defaults
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
-from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.steps.lora.adapter import Replacement
 from ckptforge_workers.steps.lora.opening import Opened
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
 _FOR_TRAINING = ("quantization_config", "use_cache", "_name_or_path")  # of the live config: the base's hold
 
 
@@ -70,7 +80,7 @@ def trained_beside(folder: Folder, opened: Opened, base: View, context: StepCont
 def _weight_locations(folder: Folder) -> Iterator[str]:
     for name in folder.file_names:
         is_other = holds_weights(name) and not (name.startswith("adapter_model") or SIDE_FILE.fullmatch(name))
-        if is_other and not re.search(r"-\d+-of-\d+\.", name):  # a shard goes with its index
+        if is_other and not SHARD.fullmatch(name):  # a shard goes with its index
             yield folder.listing.files[name].uri
     for name in filter(COMPANION_FOLDER.search, folder.folder_names):
         inner = folder.folder(name)
@@ -102,13 +112,13 @@ def with_files_beside(checkpoint: Checkpoint, holder: Checkpoint, findings: Find
     theirs = {name: file for name, file in holder.files.items() if name != CONFIG and "quant" not in name}
     different = {name: file for name, file in theirs.items() if name not in own or not _same_file(own[name], file)}
     # Loaders prefer these files to what tokenizer_config.json says, so the base's would hide the adapter's.
-    inline = "chat_template" in (holder.json(_TOKENIZER_CONFIG) or {})
-    hides = {"chat_template.jinja": inline, "special_tokens_map.json": _TOKENIZER_CONFIG in different}
+    inline = "chat_template" in (holder.json(TOKENIZER_CONFIG) or {})
+    hides = {CHAT_TEMPLATE: inline, "special_tokens_map.json": TOKENIZER_CONFIG in different}
     stale = [name for name in own if hides.get(name) and name not in theirs]
     if overridden := sorted(filter(TOKENIZER_FILE.search, [*(name for name in different if name in own), *stale])):
         text = f"The adapter's tokenizer differs from the base's, and is used in its place: {listing(overridden)}."
         findings.warn("tokenizer_replaced", text)
-    if "modules.json" in different:
+    if SENTENCE_MODULES in different:
         stale += (name for name in own if SENTENCE_MODULE.match(name))
     kept = {name: file for name, file in own.items() if name not in stale or name in theirs}
     # The code that its tokenizer or config names lies there too.

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -123,12 +124,8 @@ def _by_expert(source: LazyTensor, delta: Delta, change: Change) -> LazyTensor:
     return reshape(concat([changed(first) for first in range(0, delta.rows, rows)]), source.shape)
 
 
-def _resident(value: torch.Tensor) -> Resident:
-    return Resident(lambda: value)
-
-
 def _replacing(tokens: Rows) -> Change:
-    values = _resident(tokens.values)
+    values = Resident(tokens.values)
 
     def replace(rows: slice, tile: torch.Tensor) -> torch.Tensor:
         first, end = bisect_left(tokens.indices, rows.start), bisect_left(tokens.indices, rows.stop)
@@ -140,10 +137,8 @@ def _replacing(tokens: Rows) -> Change:
 
 
 def _adding(delta: Delta, scale: float) -> Change:
-    factors = [(_resident(left), _resident(right)) for left, right in delta.blocks]
-    starts = [0]
-    for block in delta.blocks:
-        starts.append(starts[-1] + len(block.left))
+    factors = [(Resident(left), Resident(right)) for left, right in delta.blocks]
+    starts = list(accumulate((len(block.left) for block in delta.blocks), initial=0))
 
     def add(rows: slice, tile: torch.Tensor) -> torch.Tensor:
         for index in range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop)):
@@ -159,7 +154,7 @@ def _adding(delta: Delta, scale: float) -> Change:
 
 
 def _normalizing_rows(add: Change, magnitude: torch.Tensor) -> Change:
-    lengths = _resident(magnitude)
+    lengths = Resident(magnitude)
 
     def normalize(rows: slice, tile: torch.Tensor) -> torch.Tensor:
         tile = add(rows, tile)

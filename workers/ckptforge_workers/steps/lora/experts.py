@@ -6,7 +6,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming.adapter_config import AdapterConfig, is_listed

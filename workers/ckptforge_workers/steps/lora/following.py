@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.conventions import is_per_token

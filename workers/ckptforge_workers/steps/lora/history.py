@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import LineageEntry
+from ckptforge.schemas.manifest import LineageEntry
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from ckptforge.errors import ConversionError
+from ckptforge_workers.description.conventions import HEAD_NAME
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.steps.lora.adapter import Product, Update
@@ -15,7 +16,7 @@ from ckptforge_workers.tensors import Shape
 def misfit(update: Update, name: str, shape: Shape) -> ConversionError:
     factors = f"A {list(update.a.shape)} and B {list(update.b.shape)}"
     message = f"{name} is {list(shape)}, which the factors of {update.module} do not fit: {factors}."
-    if len(shape) == 2 and (update.embedding or name.endswith("lm_head.weight")):
+    if len(shape) == 2 and (update.embedding or HEAD_NAME.search(name)):
         return ConversionError("shape_mismatch", f"{message} If training added tokens, put resize_vocab first.")
     return ConversionError("shape_mismatch", f"{message} Check that this is the adapter's base.")
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from ckptforge.errors import ConversionError
-from ckptforge.manifest import LineageEntry
 from ckptforge.recipe.steps.lora import LoraStep, MergeLora, UnmergeLora
-from ckptforge.text import listing
+from ckptforge.schemas.manifest import LineageEntry
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.fitting import view_of, with_true_class
 from ckptforge_workers.description.ties import has_false_claim, untied

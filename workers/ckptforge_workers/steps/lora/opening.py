@@ -6,14 +6,17 @@ from typing import Literal
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.lora import LoraStep
-from ckptforge.text import listing, parse_json_object
+from ckptforge.schemas.documents import parse_json_object
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.findings import ungathered
 from ckptforge_workers.naming import is_adapter_tensor
-from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig, find_adapter_config
+from ckptforge_workers.naming.adapter_config import AdapterConfig, find_adapter_config
 from ckptforge_workers.quantization import quantized_by
 from ckptforge_workers.steps.context import NothingSelected, StepContext
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents
-from ckptforge_workers.steps.lora.dialects import DIALECTS, INSIDE_A_MODEL
+from ckptforge_workers.steps.lora.dialects.catalog import DIALECTS, INSIDE_A_MODEL
 
 Correction = Literal["pissa", "olora"]
 
@@ -31,7 +34,6 @@ _PLAIN_STARTS = {"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora
 _BASE_CHANGING_START = re.compile(r"pissa(_niter_\d+)?|olora|loftq|corda|astra|lora_ga")
 _CORRECTIONS: dict[str, Correction] = {"pissa": "pissa", "olora": "olora"}
 _IN_THE_HEADER = "lora_adapter_metadata"
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def open_adapter(checkpoint: Checkpoint, step: LoraStep, context: StepContext) -
 
 def _config(holder: Checkpoint, step: LoraStep, context: StepContext) -> AdapterConfig:
     if step.adapter_config:
-        config = AdapterConfig.parse(context.read_json(step.adapter_config), step.adapter_config)
+        config = AdapterConfig.parse(context.storage.require_file(step.adapter_config).read_json(), step.adapter_config)
     else:
         config = _config_beside(holder, step.adapter_name)
     if step.alpha is None:
@@ -124,13 +126,11 @@ def quantized(evidence: str) -> ConversionError:
 
 def _require_factors(adapter: Adapter, holder: Checkpoint, config: AdapterConfig) -> None:
     uri = holder.origin.source.uri
-    saved = next(filter(None, map(holder.origin.beside, _ADAPTER_FILES)), None)
+    saved = next(filter(None, map(holder.origin.beside, ADAPTER_FILES)), None)
     where = saved.uri if saved and saved.uri.startswith(uri) else uri
     whole = [(name, item.tensor) for name, item in adapter.replacements.items() if item.kind != "incidental"]
     if empty := [name for name, tensor in (*adapter.small_parts(), *whole) if not tensor.numel]:
-        message = f"{where} has empty tensors, as when ZeRO-3 weights are saved without gathering: {listing(empty, 2)}."
-        advice = "Give the checkpoint folder that holds the partitions instead."
-        raise ConversionError("incomplete_checkpoint", f"{message} {advice}")
+        raise ungathered(where, empty)
     if adapter.updates or adapter.token_rows:
         return
     if not holder.tensors or (config.peft_type and not any(map(is_adapter_tensor, holder.tensors))):

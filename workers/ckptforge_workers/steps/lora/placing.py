@@ -8,11 +8,12 @@ from itertools import chain
 import torch
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import did_you_mean, listing
+from ckptforge.schemas.messages import did_you_mean, listing
 from ckptforge_workers.description.ties import ties_of
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming.adapter_config import is_listed
+from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.steps.lora import experts
 from ckptforge_workers.steps.lora.adapter import TokenRows, Update
 from ckptforge_workers.steps.lora.edits import Block, Delta, Edit, Rows
@@ -64,7 +65,7 @@ class Placement:
             if replacement and (holder == name or replacement.passes_to_ties):
                 return replacement.tensor.shape
         tensor = self._base.tensors[name]
-        if not tensor.is_float or tensor.dtype.itemsize == 1:
+        if not is_plain_float(tensor):
             raise quantized(f"{name} is {dtype_name(tensor.dtype)}")
         return tensor.shape
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.description.leftovers import COMPUTED
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.description.model import model_of
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming.adapter_config import AdapterConfig
 from ckptforge_workers.steps.lora.base import adapted_class
 from ckptforge_workers.steps.lora.edits import Block, Delta, Edit, Rows
-from ckptforge_workers.tensors.streaming import same_values
+from ckptforge_workers.tensors.passes import same_values
 
 
 class Resolution(NamedTuple):

@@ -8,10 +8,12 @@ import torch
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
+from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.steps.lora.adapter import Adapter
 from ckptforge_workers.tensors import CPU, LazyTensor, dtype_name, row_tiles, working_dtype
 from ckptforge_workers.tensors.fetching import fetch
 from ckptforge_workers.tensors.lazy import Reading
+from ckptforge_workers.tensors.passes import all_finite
 
 Values = Mapping[LazyTensor, torch.Tensor]
 _BATCH_BYTES = 16 * 2**20
@@ -27,18 +29,14 @@ def load_small_parts(adapter: Adapter) -> Values:
     with ThreadPoolExecutor(_REQUEST_THREADS, "request") as requests:
         for batch in _batches(labels):
             readings = {tensor: Reading(tensor, 0, tensor.numel) for tensor in batch}
-            fetch((piece for reading in readings.values() for piece in reading.wanted(_allocate)), requests)
+            fetch((piece for reading in readings.values() for piece in reading.wanted()), requests)
             for tensor, reading in readings.items():
-                if tensor.numel > 1 and not (tensor.is_float and tensor.dtype.itemsize > 1):
+                if tensor.numel > 1 and not is_plain_float(tensor):
                     message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
                     raise ConversionError("unsupported_feature", message)
                 values[tensor] = reading.value(CPU).view(tensor.shape).to(working_dtype(tensor.dtype))
                 _require_finite(labels[tensor], values[tensor])
     return values
-
-
-def _allocate(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8)
 
 
 def _batches(tensors: Iterable[LazyTensor]) -> Iterator[list[LazyTensor]]:
@@ -54,8 +52,7 @@ def _batches(tensors: Iterable[LazyTensor]) -> Iterator[list[LazyTensor]]:
 
 
 def _require_finite(label: str, values: torch.Tensor) -> None:
-    extremes = (values.float() if values.dtype.itemsize == 1 else values).aminmax()
-    if not all(extreme.isfinite() for extreme in extremes):
+    if not all_finite(values):
         message = f"The adapter has NaN or infinity in the {label}. Use a checkpoint from before the run diverged."
         raise ConversionError("corrupt_checkpoint", message)
 

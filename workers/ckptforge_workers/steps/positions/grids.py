@@ -5,17 +5,19 @@ from typing import Any
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.positions import InterpolatePositions
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.model import family_of
+from ckptforge_workers.description.sections import Section, as_pair, section_at, section_of
 from ckptforge_workers.description.view import View
 from ckptforge_workers.steps.context import StepContext
-from ckptforge_workers.steps.positions import families
 from ckptforge_workers.steps.positions.processors import Pair, with_image_size, with_image_tokens
 from ckptforge_workers.steps.positions.resampling import resample
-from ckptforge_workers.steps.positions.sections import Section, as_pair, section_at, section_of
-from ckptforge_workers.steps.positions.tables import Table, described_as, followers
+from ckptforge_workers.steps.positions.tables import LENGTH_FIELDS, Table, described_as, followers
 
+_GRID_TOKENS = ("cls_token", "dist_token", "distillation_token", "reg_token")
+_PATCH_LAYERS = ("patch_embed.proj", "patch_embeddings.projection", "patch_embedding", "conv1")
 _MOST_TOKEN_ROWS = 16  # more than any model's class and register tokens; past it the grid is likelier to be wrong
 
 
@@ -31,11 +33,11 @@ def resize_grid(
     patch = patch or (as_pair(list(_over(pixels, old))) if pixels else None)
     new = step.grid or _grid_of_image(table, step.image_size, patch)
     table.require_room_for(tokens + math.prod(new))
-    if new[0] != new[1] and section.model_type not in (None, *families.ANY_GRID):
+    if new[0] != new[1] and section.model_type and not section.traits.any_grid:
         message = f"A {section.model_type} model is only known to run with a square grid, and {_spelled(new)} is none."
         findings.refuse("unloadable", message, "unsupported_feature")
     method = step.method or "bicubic"
-    by_default = table.name.rpartition(".")[2] == "pos_embed" or section.model_type in families.ANTIALIASED
+    by_default = table.name.rpartition(".")[2] == "pos_embed" or section.traits.antialiased
     antialias = method != "nearest" and (by_default if step.antialias is None else step.antialias)
     facts = {"from": list(old), "to": list(new), "prefix_rows": tokens, "method": method, "antialias": antialias}
     context.details[table.name] = facts
@@ -80,7 +82,7 @@ def _over(size: Pair, divisor: Pair) -> Pair:
 
 
 def _require_plain_grid(checkpoint: Checkpoint, table: Table, section: Section) -> None:
-    if not section.describes_images and any(field in section.fields for field in families.LENGTH_FIELDS):
+    if not section.describes_images and any(field in section.fields for field in LENGTH_FIELDS):
         message = f"{table.name} holds a sequence's positions, not an image's. Give `length` instead."
         raise ConversionError("shape_mismatch", message)
     if relative := next((name for name in checkpoint.tensors if name.endswith("relative_position_bias_table")), None):
@@ -100,14 +102,14 @@ def _configured_pixels(section: Section) -> Pair | None:
 
 
 def _patch_size(checkpoint: Checkpoint, table: Table, section: Section) -> Pair | None:
-    kernels = (checkpoint.tensors.get(table.module + name) for name in families.PATCH_KERNELS)
+    kernels = (checkpoint.tensors.get(f"{table.module}{layer}.weight") for layer in _PATCH_LAYERS)
     sizes = (as_pair(list(kernel.shape[2:])) for kernel in kernels if kernel)
     # A 1x1 kernel follows a convolutional stem, whose stride no tensor shows.
     return as_pair(section.fields.get("patch_size")) or next((size for size in sizes if size != (1, 1)), None)
 
 
 def _square_grid(checkpoint: Checkpoint, table: Table, step: InterpolatePositions) -> Pair:
-    siblings = (checkpoint.tensors.get(table.module + name) for name in families.GRID_TOKENS)
+    siblings = (checkpoint.tensors.get(table.module + name) for name in _GRID_TOKENS)
     tokens = sum(sibling.numel // table.width for sibling in siblings if sibling)
     tokens = tokens or int(f"{table.module}class_embedding" in checkpoint.tensors)
     for prefix in (tokens, 0) if step.prefix_rows is None else (step.prefix_rows,):

@@ -6,20 +6,28 @@ from functools import partial
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.positions import InterpolatePositions, ShiftPositions
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint
+from ckptforge.storage.file_names import CONFIG
+from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.fields import Path
 from ckptforge_workers.description.model import Model, family_of
+from ckptforge_workers.description.sections import as_count, section_at, section_of
 from ckptforge_workers.description.view import View
 from ckptforge_workers.steps.context import StepContext
-from ckptforge_workers.steps.positions import families
 from ckptforge_workers.steps.positions.processors import with_audio_length, with_token_limit
 from ckptforge_workers.steps.positions.resampling import resample
-from ckptforge_workers.steps.positions.sections import as_count, section_at, section_of
-from ckptforge_workers.steps.positions.tables import Table, candidates, described_as, followers, tables_of
+from ckptforge_workers.steps.positions.tables import (
+    LENGTH_FIELDS,
+    Table,
+    candidates,
+    described_as,
+    followers,
+    tables_of,
+)
 from ckptforge_workers.tensors import zeros
 
 _CAUSAL_MASK = re.compile(r"(^|\.)(attn|attn\.attention|crossattention)\.bias$")
+_NAMES_WITH_RESERVED_ROWS = ("roberta.", "mpnet.", "embed_positions")
 _USUAL_OFFSETS = (1, 2)
 _MOST_UNCOUNTED = 4
 
@@ -30,7 +38,7 @@ class _Length:
     def __init__(self, view: View, table: Table) -> None:
         self.table = table
         self.section = section_of(view.checkpoint.config, table.name, "text_config")
-        self.fields = [field for field in families.LENGTH_FIELDS if field in self.section.fields]
+        self.fields = [field for field in LENGTH_FIELDS if field in self.section.fields]
         self.uncounted = 0  # rows beyond the config's number
         self.reserved: int | None = None  # rows before position 0, if the description tells
         self.sized_alike: list[str] = []  # in memory, the tensors that follow the same field
@@ -44,7 +52,7 @@ class _Length:
                 *(key for key in self.fields if key != path[-1] and self.section.fields.get(key) == size),
             ]
             padding = view.model.tables.get(live)
-            skips = padding is not None and self.section.model_type not in families.COUNT_FROM_PADDING_ROW
+            skips = padding is not None and not self.section.traits.counts_from_padding_row
             self.reserved = self.uncounted or ((padding or 0) + 1 if skips else 0)
         elif self.fields:
             excess = table.rows - (as_count(self.section.fields[self.fields[0]]) or table.rows)
@@ -56,7 +64,7 @@ class _Length:
             return self.reserved
         if self.uncounted:
             doubt = f"it is longer than the config's {self.fields[0]}"
-        elif any(part in f"{self.section.model_type}.{name}" for part in families.NAMES_WITH_RESERVED_ROWS):
+        elif any(part in f"{self.section.model_type}.{name}" for part in _NAMES_WITH_RESERVED_ROWS):
             doubt = "no config of a known model says how many"
         else:
             return 0
@@ -122,11 +130,8 @@ def shift_rows(
 
 def _without_masks(checkpoint: Checkpoint, size: int) -> Checkpoint:
     """Loaders build their own causal masks, and a stored one has the old size."""
-    return checkpoint.with_tensors(
-        (name, tensor)
-        for name, tensor in checkpoint.tensors.items()
-        if not (tensor.shape == (1, 1, size, size) and _CAUSAL_MASK.search(name))
-    )
+    square = (name for name, tensor in checkpoint.tensors.items() if tensor.shape == (1, 1, size, size))
+    return checkpoint.without(filter(_CAUSAL_MASK.search, square))
 
 
 def _with_config_length(checkpoint: Checkpoint, described: _Length, size: int, context: StepContext) -> Checkpoint:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptforge.errors import ConversionError
-from ckptforge_workers.checkpoint import CONFIG, Checkpoint, Json
+from ckptforge.storage.file_names import CONFIG, SENTENCE_MODULES, TOKENIZER_CONFIG
+from ckptforge_workers.checkpoint import Checkpoint, Json
+from ckptforge_workers.description.sections import as_count, as_pair
 from ckptforge_workers.findings import Findings
-from ckptforge_workers.steps.positions.sections import as_count, as_pair
 
 Pair = tuple[int, int]
 Place = tuple[str, ...]  # a file, then the keys that lead to a mapping in it
@@ -18,7 +19,7 @@ _FEATURE_EXTRACTORS = ((_PREPROCESSOR,), (_PROCESSOR, "feature_extractor"))
 _TEXT_LIMITS = {
     ("sentence_bert_config.json",): "max_seq_length",
     ("tokenizer.json", "truncation"): "max_length",
-    ("tokenizer_config.json",): "max_length",
+    (TOKENIZER_CONFIG,): "max_length",
 }
 _OTHER_LIMITS = {
     ("tokenizer.json", "padding", "strategy"): "Fixed",
@@ -53,10 +54,10 @@ def with_token_limit(checkpoint: Checkpoint, old: int, new: int) -> Checkpoint:
         """
         field = (_TEXT_LIMITS | _OTHER_LIMITS)[place]
         limit = as_count(fields.get(field))
-        cuts_silently = new > old and place in _TEXT_LIMITS and "modules.json" in checkpoint.files
+        cuts_silently = new > old and place in _TEXT_LIMITS and SENTENCE_MODULES in checkpoint.files
         return {field: new} if limit and (limit == old or limit > new or cuts_silently) else {}
 
-    checkpoint = _edited(checkpoint, [("tokenizer_config.json",)], model_limit)
+    checkpoint = _edited(checkpoint, [(TOKENIZER_CONFIG,)], model_limit)
     return _edited(checkpoint, _TEXT_LIMITS | _OTHER_LIMITS, chosen_limit)
 
 

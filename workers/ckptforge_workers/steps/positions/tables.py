@@ -8,14 +8,14 @@ import torch
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
-from ckptforge.text import did_you_mean, listing
+from ckptforge.schemas.messages import did_you_mean, listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.view import View
 from ckptforge_workers.steps.context import NothingSelected
-from ckptforge_workers.steps.positions.families import LENGTH_FIELDS
 from ckptforge_workers.tensors import LazyTensor, concat, constant, dtype_name, narrow, reshape, retype
 
+LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "n_ctx")  # where no description says which it is
 _TABLE_NAME = re.compile(
     r"(^|\.)(position_embeddings(\.weight)?|(position_embedding|wpe|embed_positions)\.weight"
     r"|pos_embed|positional_embedding|pos_encoder\.pe)$"

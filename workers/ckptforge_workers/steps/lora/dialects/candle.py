@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.description.conventions import EMBEDDING_NAME
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Update, pair
 from ckptforge_workers.tensors import LazyTensor

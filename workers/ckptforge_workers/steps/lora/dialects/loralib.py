@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.naming import is_adapter_tensor
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Product, Replacement, Update, pair
 from ckptforge_workers.tensors import LazyTensor, Shape

@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection
 
 from ckptforge.errors import ConversionError
-from ckptforge.text import listing
+from ckptforge.schemas.messages import listing
+from ckptforge.storage.file_names import ADAPTER_CONFIG
 from ckptforge_workers.description.conventions import HEAD_NAME
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
-from ckptforge_workers.naming.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from ckptforge_workers.naming.adapter_config import AdapterConfig
 from ckptforge_workers.naming.peft_keys import PeftKey, choose_adapter, parse_peft_key
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Replacement, Tensors, TokenRows, Update, pair
 from ckptforge_workers.tensors import LazyTensor

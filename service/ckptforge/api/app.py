@@ -1,0 +1,56 @@
+"""The server: its routes, the dashboard, and the work that goes on beside them."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from fastapi import FastAPI
+
+from ckptforge.api import dashboard, files, jobs, operations, problems
+from ckptforge.api.openapi import describe
+from ckptforge.api.service import Service
+from ckptforge.ledger import Ledger
+from ckptforge.scheduling.broker import Broker
+from ckptforge.scheduling.housekeeping import Housekeeping
+from ckptforge.settings import Settings
+from ckptforge.version import __version__
+from ckptforge.webhooks.addresses import AddressPolicy
+from ckptforge.webhooks.sender import Sender
+
+
+def create_app(settings: Settings) -> FastAPI:
+    ledger = Ledger(settings)
+    ledger.database.migrate()
+    app = FastAPI(
+        title="ckptforge",
+        summary="Convert and migrate model checkpoints of any size in fixed memory.",
+        version=__version__,
+        lifespan=_background_work,
+        docs_url=None,  # both pages would load scripts from another site
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = Service(settings, ledger, Broker(settings))
+    for routes in (jobs, files, operations, dashboard):
+        app.include_router(routes.router)
+    problems.install(app)
+    app.openapi = partial(describe, app)  # type: ignore[method-assign]
+    return app
+
+
+@asynccontextmanager
+async def _background_work(app: FastAPI) -> AsyncIterator[None]:
+    service: Service = app.state.service
+    settings, stopping, sending = service.settings, threading.Event(), None
+    Housekeeping(settings, service.ledger, service.broker, stopping).start()
+    if settings.webhook_secret:
+        secret, policy = settings.webhook_secret.get_secret_value(), AddressPolicy(settings.webhook_hosts)
+        sending = asyncio.create_task(Sender(service.ledger.deliveries, secret, policy).run())
+    try:
+        yield
+    finally:
+        stopping.set()
+        if sending:
+            sending.cancel()

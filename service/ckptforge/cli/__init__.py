@@ -1,0 +1,1 @@
+"""The commands that touch no tensor, and what all commands share."""

@@ -1,0 +1,244 @@
+"""Publishing an output last, so that a loader finds the old weights or the new at every instant.
+
+1. The writer shows its marker, stores its writer record and lists the folder. It goes on only if it is alone there.
+2. It opens an upload for each file and records their ids. Aborting those is how another process stops it.
+3. It writes every byte and runs the recipe's checks. Nothing that a loader reads has changed yet.
+4. It completes the upload of the commit record. That one request decides: `commit.py` has the steps that follow.
+5. It removes its records and its marker.
+
+Whoever finds the records of a writer that has stopped settles them, as `recovery.py` says.
+"""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from ckptforge.errors import ConversionError
+from ckptforge.publication.commit import Commit
+from ckptforge.publication.earlier import EarlierOutput
+from ckptforge.publication.marker import Fence, Marker, running_here
+from ckptforge.publication.recovery import clear_away, settle
+from ckptforge.publication.replacement import Replacement
+from ckptforge.publication.target import Target
+from ckptforge.schemas.manifest import Manifest
+from ckptforge.schemas.messages import format_size
+from ckptforge.storage.file_names import SHARD
+from ckptforge.storage.store import STAGING_PREFIX, Receipt, Upload
+
+log = logging.getLogger(__name__)
+_RIVAL_SECONDS = 5  # how long a writer that began at the same instant is given to leave
+
+
+class InterruptedTooLate(KeyboardInterrupt):
+    """The interrupt came after the decision, so the output was finished."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__()
+        self.manifest = manifest
+
+
+def shard_tag(target: Target, replacement: Replacement) -> str | None:
+    """What sets the names of new shards apart from those of every earlier output in this place."""
+    if replacement.if_exists == "error" or target.single_file:
+        return None
+    return secrets.token_hex(4) if {target.manifest_name, target.marker_name} & set(target.file_names()) else None
+
+
+class Publication:
+    """One attempt to write an output. Closing it without a commit removes all that it wrote."""
+
+    def __init__(self, target: Target, sizes: Mapping[str, int], replacement: Replacement, fence: Fence) -> None:
+        self._target, self._sizes, self._replacement, self._fence = target, sizes, replacement, fence
+        self._earlier = EarlierOutput(target, sizes, replacement)
+        self._marker = Marker.of_this_process(fence)
+        self._record = target.record(self._marker.attempt, "commit")
+        self._new_folders: list[str] = []
+        self._needs_settling = False
+        self._opened: dict[str, Upload] = {}
+        self._trial_names: dict[str, str] = {}
+
+    @property
+    def uploads(self) -> dict[str, Upload]:
+        """Where each file's bytes go."""
+        return {name: self._opened[self._trial_names.get(name, name)] for name in self._sizes}
+
+    def check(self) -> list[Marker]:
+        """Refuse, without writing, what `open` would refuse. Returns the markers that crashes left."""
+        target = self._target
+        target.require_apart_from_sources([*self._sizes, target.manifest_name])
+        left = Marker.find_all(target)
+        for marker in left:
+            self._require_abandoned(marker)
+        # What is there, and how much room, shows only once they have been settled.
+        if not any(marker.committing or Commit.find(target, marker.attempt) for marker in left):
+            self._earlier.versions()
+        if not left:
+            self._require_room()
+        return left
+
+    def _require_abandoned(self, other: Marker) -> None:
+        alive = other.writer_is_alive()
+        if other.job_id is not None and other.job_id == self._fence.job_id:
+            abandoned = other.yields_to(self._fence)
+        else:
+            abandoned = alive is False or (alive is None and self._replacement.takes_over)
+        if not abandoned:
+            writer = f"Job {other.job_id}" if other.job_id else f"Process {other.pid} on {other.host}"
+            remedy = "Wait for it to end." if alive else "If it has died, `if_exists: replace` takes over."
+            raise ConversionError("output_exists", f"{writer} is writing {self._target.uri}. {remedy}")
+
+    def _require_room(self) -> None:
+        needed, free = sum(self._sizes.values()), self._target.store.free_bytes(self._target.folder)
+        if free is not None and needed > free:
+            message = f"{self._target.uri} needs {format_size(needed)}, and its disk has {format_size(free)} free."
+            if self._target.manifest_name in self._target.file_names():
+                message += " The earlier output stays until the new one is whole."
+            raise ConversionError("storage_error", f"{message} Free some space, or write elsewhere.", retryable=False)
+
+    def open(self, memory: int, *, will_verify: bool = False) -> None:
+        """Claim the location and open an upload for each file, once. Together they buffer about `memory` bytes."""
+        target, marker = self._target, self._marker
+        if self._opened:
+            return
+        left = self.check()
+        self._fence.require()
+        for other in left:
+            settle(target, other)
+        if left:
+            self._require_room()
+        if (
+            will_verify and target.store.commits_by != "rename"
+        ):  # an open upload cannot be read, so a hidden copy is checked
+            self._trial_names = {name: f"{STAGING_PREFIX}{marker.attempt}/{name}" for name in self._sizes}
+        sizes = {**self._sizes, **{trial: self._sizes[name] for name, trial in self._trial_names.items()}}
+        marker.names = [*sizes, target.manifest_name, self._record]
+        self._new_folders = target.store.absent_folders(map(target.locate, marker.names))
+
+        def begin(name: str) -> None:
+            upload = target.store.begin(target.locate(name), sizes.get(name, 0), marker.attempt, memory)
+            self._opened[name], marker.upload_ids[name] = upload, upload.id
+
+        running_here.add(marker.attempt)
+        self._needs_settling = True
+        if not marker.show(target):
+            raise self._taken_over()
+        begin(self._record)  # before the writer record, so that whoever reads that can stop the commit
+        marker.store(target)
+        self._require_alone()
+        self._replaced_versions()
+        target.store.for_each(begin, [*sizes, target.manifest_name])
+        self._require_turn()
+        marker.store(target)
+
+    def _require_alone(self) -> None:
+        """Some stores let two writers both show the marker. Then at least one of them sees the other's record."""
+        deadline = time.monotonic() + _RIVAL_SECONDS
+        while rivals := self._marker.rivals(self._target):
+            if min(rivals) < self._marker.attempt or time.monotonic() > deadline:
+                raise self._taken_over()
+            time.sleep(0.1)
+
+    def _require_turn(self) -> None:
+        self._fence.require()
+        if not self._target.store.stat(self._target.locate(self._target.record(self._marker.attempt, "writer"))):
+            raise self._taken_over()
+
+    def _taken_over(self) -> ConversionError:
+        return ConversionError("output_exists", f"Another job has taken over {self._target.uri}.")
+
+    def _replaced_versions(self) -> dict[str, str]:
+        versions = self._earlier.versions()
+        if not self._target.single_file and any(map(SHARD.fullmatch, versions.keys() & self._sizes)):
+            message = f"Another output has just appeared in {self._target.uri}. Convert again to replace it."
+            raise ConversionError("output_exists", message, retryable=True)
+        return versions
+
+    def commit(
+        self,
+        stored: Mapping[str, Receipt],
+        verify: Callable[[Mapping[str, str]], None],
+        make_manifest: Callable[[], Manifest],
+    ) -> Manifest:
+        """`verify` is told where each file can be read, before anything that a loader reads is touched."""
+        target = self._target
+        receipts = {**stored, **self._verified(verify)}
+        stamps = {name: receipt.stamp for name, receipt in receipts.items()}
+        manifest = make_manifest().model_copy(update={"attempt": self._marker.attempt, "stamps": stamps})
+        replaced = self._replaced_versions()  # again: a user may have saved something there in the meantime
+        self._require_turn()
+        receipts[target.manifest_name] = self._write(target.manifest_name, manifest.to_bytes())
+        commit = Commit(attempt=self._marker.attempt, receipts=receipts, replaced=replaced)
+        decision = self._write(self._record, commit.model_dump_json().encode())
+        self._fence.require()
+        try:
+            self._decide_and_finish(commit, decision)
+        except BaseException as stop:
+            if isinstance(stop, Exception):
+                target.storage.patience.end()
+            if not self._settle() or not self._is_published():
+                raise
+            if isinstance(stop, KeyboardInterrupt):
+                raise InterruptedTooLate(manifest) from None
+            if not isinstance(stop, Exception):
+                raise
+        return manifest
+
+    def _verified(self, verify: Callable[[Mapping[str, str]], None]) -> dict[str, Receipt]:
+        """New receipts, for the files that had to be checked as copies."""
+        store, uploads = self._target.store, self.uploads
+        self._target.store.for_each(lambda name: uploads[name].complete(), self._trial_names)
+        verify({name: upload.readable_at or upload.uri for name, upload in uploads.items()})
+        for name in self._trial_names:
+            if (checked := store.stat(uploads[name].uri)) is None:
+                raise self._taken_over()
+            self._opened[name].copy(checked)
+            self._opened[name].finish()
+        return {name: self._opened[name].wait() for name in self._trial_names}
+
+    def _write(self, name: str, data: bytes) -> Receipt:
+        upload = self._opened[name]
+        upload.write(memoryview(data))
+        upload.finish()
+        return upload.wait()
+
+    def _decide_and_finish(self, commit: Commit, decision: Receipt) -> None:
+        target = self._target
+        if not target.store.complete(target.locate(self._record), decision):
+            raise self._taken_over()
+        target.sync([self._record])
+        if not commit.carry_out(target):
+            message = f"The store dropped an upload to {target.uri}, or something else was saved there just now."
+            raise ConversionError("storage_error", f"{message} Nothing was replaced. Convert again.")
+        try:
+            clear_away(target, self._marker)
+        except ConversionError as failure:
+            log.warning("%s The next job that writes %s cleans up.", failure, target.uri)
+        self._needs_settling = False
+
+    def _is_published(self) -> bool:
+        found = self._target.manifest()
+        return found is not None and found.attempt == self._marker.attempt
+
+    def _settle(self) -> bool:
+        self._needs_settling = False
+        for upload in self._opened.values():
+            with suppress(ConversionError):
+                upload.stop()
+        try:
+            settle(self._target, self._marker)
+        except ConversionError as failure:
+            log.warning("%s The next job that writes %s finishes or undoes this one.", failure, self._target.uri)
+            return False
+        for folder in self._new_folders:
+            self._target.store.remove_if_empty(folder)
+        return True
+
+    def close(self) -> None:
+        try:
+            if self._needs_settling:
+                self._target.storage.patience.end()
+                self._settle()
+        finally:
+            running_here.discard(self._marker.attempt)

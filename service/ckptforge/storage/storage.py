@@ -1,0 +1,191 @@
+"""A job's files and folders, in whichever store they are."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ckptforge import limits
+from ckptforge.errors import ConversionError, tolerating
+from ckptforge.schemas.documents import parse_json_object
+from ckptforge.storage import locations
+from ckptforge.storage.patience import Patience
+from ckptforge.storage.roots import Roots
+from ckptforge.storage.store import Entry, Listing, Store, WritableStore
+from ckptforge.storage.watch import Watch
+
+
+class Storage:
+    """One job's way to its files. It keeps to the roots, and records what was read."""
+
+    def __init__(
+        self, read_roots: Roots | None = None, write_roots: Roots | None = None, patience: Patience | None = None
+    ) -> None:
+        self.patience = patience or Patience()
+        self._read_roots, self._write_roots = read_roots, write_roots
+        self._stores: dict[str, Store] = {}
+        self._lock = threading.Lock()
+        self.opened: dict[str, Entry] = {}
+        self._watches: dict[str, Watch] = {}
+        self.bytes_read = 0
+
+    def store(self, uri: str) -> Store:
+        scheme = locations.scheme(uri)
+        with self._lock:
+            if scheme not in self._stores:
+                self._stores[scheme] = _make_store(scheme, self.patience)
+            return self._stores[scheme]
+
+    def writable_store(self, uri: str) -> WritableStore:
+        if self._write_roots:
+            self._write_roots.require(uri)
+        return self.store(uri).writable(uri)
+
+    def require_readable(self, uri: str) -> None:
+        if self._read_roots:
+            self._read_roots.require(uri)
+
+    def locate(self, location: str) -> "File | Folder":
+        uri = locations.normalize(location)
+        found = self.folder(uri) or self.file(uri)
+        if found is None:
+            raise ConversionError("source_not_found", f"Nothing is at {uri}. Check the spelling.")
+        return found
+
+    def file(self, uri: str) -> "File | None":
+        self.require_readable(uri)
+        entry = self.store(uri).stat(uri)
+        return self.open(entry) if entry else None
+
+    def require_file(self, location: str) -> "File":
+        if (file := self.file(locations.normalize(location))) is None:
+            raise ConversionError("source_not_found", f"No file is at {location}. Check the spelling.")
+        return file
+
+    def folder(self, uri: str) -> "Folder | None":
+        self.require_readable(uri)
+        listing = self.store(uri).children(uri)
+        return Folder(uri, listing, self) if listing else None
+
+    def folder_above(self, uri: str) -> "Folder | None":
+        """The folder that holds `uri`, or None where there is none or it may not be listed."""
+        parent = locations.parent(uri)
+        with tolerating("access_denied"):
+            return self.folder(parent) if parent else None
+        return None
+
+    def open(self, entry: Entry) -> "File":
+        self.require_readable(entry.uri)
+        store = self.store(entry.uri)
+        with self._lock:
+            entry = self.opened.setdefault(entry.uri, entry)  # the first version seen is the only one
+            if not store.remote and entry.uri not in self._watches:
+                self._watches[entry.uri] = Watch(store, entry)
+        return File(entry, store, self, self._watches.get(entry.uri))
+
+    def require_unchanged(self) -> None:
+        """Once all is read: it came from one version of each file."""
+        for watch in list(self._watches.values()):
+            watch.require_unchanged()
+
+    def count_read(self, size: int) -> None:
+        with self._lock:
+            self.bytes_read += size
+
+
+def _make_store(scheme: str, patience: Patience) -> Store:
+    # Imported on use: boto3 and huggingface_hub take longer to load than a small local job takes to run.
+    if scheme == "s3":
+        from ckptforge.storage.s3 import S3Store
+
+        return S3Store(patience)
+    if scheme == "hf":
+        from ckptforge.storage.hub import HubStore
+
+        return HubStore(patience)
+    from ckptforge.storage.folder import FolderStore
+
+    return FolderStore()
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class File:
+    """One version of a stored file, read by byte range."""
+
+    entry: Entry
+    store: Store = field(repr=False)
+    storage: Storage = field(repr=False)
+    watch: Watch | None = field(default=None, repr=False)  # for a local file, whose version says too little
+
+    @property
+    def uri(self) -> str:
+        return self.entry.uri
+
+    @property
+    def name(self) -> str:
+        return locations.name(self.entry.uri)
+
+    @property
+    def size(self) -> int:
+        return self.entry.size
+
+    def require_range(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            message = f"{self.uri} is cut short or damaged: it has {self.size:,} bytes, and needs data outside them."
+            raise ConversionError("corrupt_checkpoint", f"{message} Copy it again.")
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int | None:
+        """Fill each buffer in turn, with one request. Returns their CRC if the watch has worked it out anyway."""
+        length = sum(map(len, buffers))
+        self.require_range(offset, length)
+        if not length:
+            return None
+        read = self.watch.read_into if self.watch else partial(self.store.read_into, self.entry)
+        crc = read(offset, [buffer for buffer in buffers if buffer])
+        self.storage.count_read(length)
+        return crc
+
+    def read(self, offset: int, length: int) -> bytes:
+        self.require_range(offset, length)
+        buffer = bytearray(length)
+        self.read_into(offset, [memoryview(buffer)])
+        return bytes(buffer)
+
+    def read_all(self, limit: int = limits.JSON_BYTES) -> bytes:
+        limits.require_within(self.size, limit, f"The size of {self.uri}")
+        return self.read(0, self.size)
+
+    def read_json(self) -> dict[str, Any]:
+        return parse_json_object(self.read_all(), self.uri)
+
+
+@dataclass(frozen=True, eq=False)
+class Folder:
+    uri: str
+    listing: Listing = field(repr=False)
+    storage: Storage = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return locations.name(self.uri)
+
+    @property
+    def store(self) -> Store:
+        return self.storage.store(self.uri)
+
+    @property
+    def file_names(self) -> list[str]:
+        return list(self.listing.files)
+
+    @property
+    def folder_names(self) -> list[str]:
+        return self.listing.folders
+
+    def file(self, name: str) -> File | None:
+        """A direct child. Only listed names are found, so a name from an index cannot lead elsewhere."""
+        entry = self.listing.files.get(name)
+        return self.storage.open(entry) if entry else None
+
+    def folder(self, name: str) -> "Folder | None":
+        return self.storage.folder(locations.join(self.uri, name)) if name in self.listing.folders else None

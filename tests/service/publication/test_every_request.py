@@ -1,0 +1,125 @@
+"""A `replace` in a bucket, with a fault before and after each of its requests in turn."""
+
+import signal
+import threading
+from itertools import count, product
+
+import pytest
+
+from ckptforge import ConversionError
+from ckptforge.publication.audit import audit
+from ckptforge.publication.marker import Fence
+from ckptforge.publication.publication import InterruptedTooLate
+from ckptforge.publication.recovery import recover
+from ckptforge.publication.target import Target
+from ckptforge.storage import Storage
+from tests.service.publication.kit import LAYOUTS, OUT, attempt, model, weight_files
+from tests.support.strict_s3 import Refusal
+
+DIFFUSERS = {"_diffusers_version": "0.35.0", "_class_name": "UNet2DModel"}
+
+
+class Replacing:
+    def __init__(self, store, folder, old, new, verify=(), config=None):
+        self._stems = ["model", "diffusion_pytorch_model"] if config else ["model"]
+        self.store, self._source, self._options = (
+            store,
+            model(folder / "new", 2, config),
+            LAYOUTS[new] | {"verify": verify},
+        )
+        attempt(model(folder / "old", 1, config), fence=Fence("old", 1), **LAYOUTS[old])
+        self.start, self.old = store.snapshot(), weight_files(store.contents("out"))
+        self.states, self.requests = [], []
+        store.after = self._record
+        self.run()
+        store.after = lambda _: None
+        self.new = weight_files(store.contents("out"))
+        assert None not in self.old + self.new
+        assert self.old != self.new
+
+    def _record(self, request):
+        with self.store.lock:
+            self.requests.append(request)
+            if (state := self.store.snapshot()) not in self.states:
+                self.states.append(state)
+
+    def run(self):
+        return attempt(self._source, fence=Fence("new", 1), **self._options)
+
+    def assert_loads(self):
+        for prefers_index, stem in product((False, True), self._stems):
+            assert weight_files(self.store.contents("out"), prefers_index, stem) in (self.old, self.new)
+
+    def recover(self):
+        """Returns whether the new output is the one that is there."""
+        self.assert_loads()
+        self.store.before = lambda _: None
+        self.store.after = lambda _: self.assert_loads()
+        adopted = recover(Target(OUT, Storage()), Fence("new", 2))
+        files = self.store.contents("out")
+        assert weight_files(files) == (self.new if adopted else self.old)
+        found = audit(OUT)
+        assert (found.intact, len(files), self.store.uploads) == (True, found.files + 1, {})
+        return adopted is not None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options"),
+    [
+        ("shards", "shards", {}),
+        ("one file", "one file", {"verify": ["readback"]}),
+        ("one file", "shards", {}),
+        ("shards", "one file", {}),
+        ("shards", "torch", {}),
+        ("torch", "shards", {}),
+        ("one file", "shards", {"config": DIFFUSERS}),
+        ("shards", "one file", {"config": DIFFUSERS}),
+    ],
+)
+def test_a_killed_process_leaves_the_old_weights_or_the_new(strict, tmp_path, old, new, options):
+    """A kill leaves the store as its last request did, so each such state is put back and recovered from."""
+    replacing = Replacing(strict, tmp_path, old, new, **options)
+    outcomes = []
+    for state in replacing.states:
+        strict.restore(state)
+        outcomes.append(replacing.recover())
+    assert outcomes == sorted(outcomes)
+    assert set(outcomes) == {False, True}
+
+
+def fail():
+    raise Refusal(500, "InternalError")
+
+
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.mark.parametrize("fault", [fail, press_ctrl_c])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_an_error_or_a_cancel_leaves_the_old_weights_or_the_new(strict, tmp_path, monkeypatch, fault, moment):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background run with it ignored
+    replacing = Replacing(strict, tmp_path, "shards", "shards")
+
+    def counts(request):
+        return moment == "before" or request.changes_something  # after a read, all is as it was before
+
+    outcomes = set()
+    for number in range(sum(map(counts, replacing.requests))):
+        strict.restore(replacing.start)
+        seen = count()
+
+        def hook(request, number=number, seen=seen):
+            if counts(request) and next(seen) == number:
+                fault()
+
+        setattr(strict, moment, hook)
+        try:
+            said_finished = bool(replacing.run())
+        except (ConversionError, KeyboardInterrupt) as stop:
+            said_finished = isinstance(stop, InterruptedTooLate)
+        assert next(seen) > number
+        assert replacing.recover() == said_finished, number
+        outcomes.add(said_finished)
+    assert outcomes == {False, True}

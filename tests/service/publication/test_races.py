@@ -1,0 +1,147 @@
+"""Writers that overlap, requests that arrive late, and a store that drops an upload."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from ckptforge import ConversionError
+from ckptforge.publication.audit import audit
+from ckptforge.publication.marker import Fence
+from ckptforge.publication.recovery import recover
+from ckptforge.publication.target import Target
+from ckptforge.storage import Storage
+from tests.service.publication.kit import LAYOUTS, OUT, attempt, model, value_in
+from tests.support.checks import refused
+from tests.support.strict_s3 import Refusal
+
+CHANGES = ("PutObject", "CompleteMultipartUpload", "DeleteObject")
+
+
+def assert_holds(store, value):
+    files, found = store.contents("out"), audit(OUT)
+    assert (value_in(files), files["merges.txt"]) == (value, str(value).encode())
+    assert (found.intact, len(files), store.uploads) == (True, found.files + 1, {})
+
+
+@pytest.mark.parametrize(("old", "stale"), [("one file", "shards"), ("shards", "one file")])
+def test_a_stale_attempt_that_wakes_at_any_change_spares_its_successor(strict, tmp_path, old, stale):
+    """The successor goes back to the old layout, and so to the very names that the stale attempt was removing."""
+    sources = [model(tmp_path / str(value), value) for value in range(3)]
+    attempt(sources[0], **LAYOUTS[old])
+    start = strict.snapshot()
+    for number in count():
+        strict.restore(start)
+        changes, overtaken = count(), threading.Event()
+
+        def freeze(request, number=number, changes=changes, overtaken=overtaken):
+            if request.operation in CHANGES and next(changes) == number:
+                strict.before = lambda _: None
+                overtaken.set()
+                recover(Target(OUT, Storage()), Fence("job", 2))
+                attempt(sources[2], fence=Fence("successor", 1), **LAYOUTS[old])
+
+        def require(overtaken=overtaken):
+            if overtaken.is_set():
+                raise ConversionError("worker_lost", "The lease is lost.")
+
+        strict.before = freeze
+        with suppress(ConversionError):
+            attempt(sources[1], fence=Fence("job", 1, require), **LAYOUTS[stale])
+        if not overtaken.is_set():
+            break
+        assert_holds(strict, 2)
+    assert number > 10
+
+
+def test_two_writers_that_both_show_the_marker_do_not_both_publish(strict, tmp_path):
+    """Google's store lets the second marker replace the first, after the first writer has read its own back."""
+    strict.like_google = True
+    both_looked, first_went_on = threading.Barrier(2, timeout=60), threading.Event()
+    both_recorded = threading.Barrier(2, timeout=60)
+    records = count()
+
+    def interleave(request):
+        if request.operation == "PutObject" and request.key.endswith(".in-progress"):
+            if both_looked.wait():
+                first_went_on.wait(60)
+        elif request.operation == "PutObject" and next(records) < 2:
+            first_went_on.set()
+            both_recorded.wait()
+
+    strict.before = interleave
+    with ThreadPoolExecutor(2) as threads:
+        runs = {n: threads.submit(attempt, model(tmp_path / str(n), n), if_exists="error") for n in (1, 2)}
+    [winner] = [value for value, run in runs.items() if not run.exception()]
+    assert runs[3 - winner].exception().code == "output_exists"
+    assert_holds(strict, winner)
+
+
+def test_a_conflict_on_the_conditional_write_is_tried_again(strict, tmp_path):
+    conflicts = [Refusal(409, "ConditionalRequestConflict")] * 2
+
+    def conflict(request):
+        if "If-None-Match" in request.headers and conflicts:
+            raise conflicts.pop()
+
+    strict.before = conflict
+    attempt(model(tmp_path / "1", 1))
+    assert not conflicts
+    assert_holds(strict, 1)
+
+
+def overtake(store, ending):
+    """As if somebody had deleted the key since its upload was opened."""
+
+    def hook(request):
+        if request.operation == "CompleteMultipartUpload" and request.key.endswith(ending):
+            store.uploads[request.query["uploadId"]].overtaken = True
+            store.before = lambda _: None
+
+    store.before = hook
+
+
+@pytest.mark.parametrize("ending", ["00002-of-00002.safetensors", ".index.json"])
+def test_weights_that_vanish_as_they_are_completed_leave_the_old_output(strict, tmp_path, ending):
+    attempt(model(tmp_path / "1", 1), max_shard_size=64)
+    overtake(strict, ending)
+    with refused("storage_error", "dropped", "Nothing was replaced"):
+        attempt(model(tmp_path / "2", 2), max_shard_size=64)
+    assert_holds(strict, 1)
+
+
+def test_a_manifest_that_vanishes_is_no_success(strict, tmp_path):
+    overtake(strict, "ckptforge.json")
+    with refused("storage_error", "ckptforge.json", "cannot be finished"):
+        attempt(model(tmp_path / "1", 1))
+
+
+def test_recovery_spares_weights_that_were_saved_after_the_crash(strict, tmp_path):
+    attempt(model(tmp_path / "1", 1))
+    states = []
+    strict.after = lambda request: request.key.endswith(".commit") and states.append(strict.snapshot())
+    attempt(model(tmp_path / "2", 2), fence=Fence("job", 1))
+    strict.restore(next(state for state in states if any(key.endswith(".commit") for key in state[0])))
+    strict.put("out/model.safetensors", b"mine")
+    assert recover(Target(OUT, Storage()), Fence("job", 2)) is None
+    assert (strict.contents("out")["model.safetensors"], strict.uploads) == (b"mine", {})
+
+
+@pytest.mark.parametrize("like_google", [False, True])
+def test_a_check_runs_before_the_switch(strict, tmp_path, like_google):
+    strict.like_google = like_google
+    attempt(model(tmp_path / "1", 1), verify=["readback"])
+    assert_holds(strict, 1)
+
+    def damage(request):
+        if request.operation == "CompleteMultipartUpload" and request.key.endswith("model.safetensors"):
+            stored = strict.objects[request.key]
+            strict.objects[request.key] = replace(stored, data=stored.data[:-1] + b"!")
+
+    strict.after = damage
+    with refused("verification_failed", "model.safetensors"):
+        attempt(model(tmp_path / "2", 2), verify=["readback"])
+    assert_holds(strict, 1)

@@ -1,0 +1,83 @@
+"""Conversions in this process, with its user's own rights."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ckptforge.recipe import Recipe
+from ckptforge.schemas.manifest import Manifest, Plan
+from ckptforge.schemas.progress import Progress
+from ckptforge.settings import memory_budget_or_default
+from ckptforge.storage import Storage
+from ckptforge_workers.engine import conversion
+from ckptforge_workers.engine.conversion import RunOptions
+from ckptforge_workers.engine.runtime import coded_faults, exact_arithmetic
+from ckptforge_workers.engine.transforming import Transformed
+from ckptforge_workers.streaming.blocks import cut
+from ckptforge_workers.streaming.evaluator import Evaluator
+from ckptforge_workers.streaming.files import OutputFile, Values
+from ckptforge_workers.streaming.pipeline import fill_block
+from ckptforge_workers.tensors import CPU, LazyTensor
+from ckptforge_workers.tensors.lazy import new_buffer
+
+RecipeLike = Recipe | Mapping[str, Any]
+_LOAD_BLOCK = 32 * 2**20
+
+
+def convert(
+    recipe: RecipeLike,
+    *,
+    device: str = "auto",
+    memory_budget: int | str | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Manifest:
+    """Run a recipe. Raises ConversionError, and then leaves the output's place as it was.
+
+    An interrupt that comes too late is raised once the output is finished, with the manifest as its `manifest`.
+    """
+    budget = memory_budget_or_default(memory_budget)
+    options = RunOptions(budget, device, on_progress=on_progress or (lambda _: None))
+    with coded_faults(), exact_arithmetic():
+        return conversion.convert(Recipe.parse(recipe), options)
+
+
+def plan(recipe: RecipeLike, *, memory_budget: int | str | None = None) -> Plan:
+    """What `convert` would do or refuse, from metadata. Nothing is written, and the output may be left out."""
+    options = RunOptions(memory_budget_or_default(memory_budget), "cpu")
+    with coded_faults(), exact_arithmetic():
+        return conversion.plan(conversion.prepare(Recipe.parse(recipe), options))
+
+
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    steps: Sequence[Mapping[str, Any]] = (),
+    *,
+    dtype: str | torch.dtype | None = None,
+    allow: Sequence[str] = (),
+) -> dict[str, torch.Tensor]:
+    """A whole state dict in memory, after the steps. Tied names share one tensor."""
+    with coded_faults(), exact_arithmetic():
+        recipe = Recipe.parse({"source": source, "steps": list(steps), "output": {"dtype": dtype}, "allow": allow})
+        storage = Storage()
+        model = Transformed(recipe.absolute(), storage, as_folder=False)
+        evaluator = Evaluator(CPU, model.findings, model.leeway)
+        loaded: dict[LazyTensor, torch.Tensor] = {}
+        for name, tensor in model.checkpoint.tensors.items():
+            if tensor not in loaded:
+                loaded[tensor] = _materialize(Values(name, tensor), evaluator)
+        storage.require_unchanged()
+        model.after_write()
+    for warning in model.findings.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return {name: loaded[tensor] for name, tensor in model.checkpoint.tensors.items()}
+
+
+def _materialize(piece: Values, evaluator: Evaluator) -> torch.Tensor:
+    value = torch.empty(piece.tensor.shape, dtype=piece.tensor.dtype)
+    for block in cut(OutputFile(piece.name, [piece]), _LOAD_BLOCK):
+        data = value.view(-1).view(torch.uint8)[block.offset : block.offset + block.size]
+        fill_block(block, data, new_buffer, evaluator)
+    return value

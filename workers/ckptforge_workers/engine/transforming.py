@@ -1,0 +1,113 @@
+"""Opens the source and applies the steps. No large tensor is read, so every refusal comes before the first write."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ckptforge import limits
+from ckptforge.errors import ConversionError
+from ckptforge.recipe import Recipe
+from ckptforge.recipe.source import Source
+from ckptforge.schemas.manifest import LoadCheck, SourceFile, StepReport
+from ckptforge.storage import Storage
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.ties import tied_again
+from ckptforge_workers.description.view import View
+from ckptforge_workers.engine.gate import pass_gate
+from ckptforge_workers.engine.intentions import Intentions
+from ckptforge_workers.engine.output_dtypes import with_output_dtype
+from ckptforge_workers.engine.reports import report_step, summarize
+from ckptforge_workers.findings import Findings
+from ckptforge_workers.readers.base import require_whole
+from ckptforge_workers.readers.opening import open_source
+from ckptforge_workers.steps.applying import apply_step
+from ckptforge_workers.steps.context import StepContext
+from ckptforge_workers.streaming.non_finite import Leeway, leeway_of
+from ckptforge_workers.tensors.dtypes import BY_NAME
+from ckptforge_workers.writers.formats import WRITERS
+
+
+class Transformed:
+    """The checkpoint as it is to be written. `as_folder` is for a result that a loader will be pointed at."""
+
+    def __init__(self, recipe: Recipe, storage: Storage, *, as_folder: bool) -> None:
+        self._recipe, self._storage = recipe, storage
+        strict = "finite" in recipe.verify
+        self.findings = Findings([code for code in recipe.allow if not (strict and code == "non_finite")])
+        self._steps: list[tuple[str, StepContext, StepReport]] = []
+        self._dtype = BY_NAME[recipe.output.dtype] if recipe.output.dtype else None
+        writer = WRITERS[recipe.output.format]
+        intentions = Intentions() if as_folder and not writer.part else None
+        checkpoint = self._open(recipe.source, adapter_will_do=bool(writer.part))
+        self._origin = checkpoint.origin
+        checkpoint = self._after_steps(checkpoint, intentions)
+        if writer.part:
+            checkpoint = writer.part(checkpoint, recipe.output, self.findings)
+        _require_writable_names(checkpoint)
+        unchecked = View(checkpoint), LoadCheck(reason=f"the output is {'an adapter' if as_folder else 'one file'}")
+        view, self._check = pass_gate(checkpoint, intentions, self.findings) if intentions else unchecked
+        self.leeway = Leeway() if strict else leeway_of(view)
+        self._left_out = [] if writer.stores_ties else tied_again(view)
+        self.checkpoint = with_output_dtype(view.checkpoint.without(self._left_out), self._dtype)
+
+    def _after_steps(self, checkpoint: Checkpoint, intentions: Intentions | None) -> Checkpoint:
+        if intentions and self._recipe.source.trainable_only:
+            intentions.note_trainable_only(checkpoint)
+        for number, step in enumerate(self._recipe.steps, 1):
+            label = f"Step {number} ({step.op})"
+            context = StepContext(self._open, self._storage, self.findings.within(label), self._dtype)
+            with _blamed_on(label):
+                before, checkpoint = checkpoint, apply_step(checkpoint, step, context)
+            if intentions:
+                intentions.note(step, before, checkpoint)
+            self._steps.append((label, context, report_step(step.op, before, checkpoint)))
+        for label, context, _ in self._steps:
+            with _blamed_on(label):
+                for check in context.final_checks:
+                    check(checkpoint)
+        return checkpoint
+
+    def _open(self, source: Source, adapter_will_do: bool = True) -> Checkpoint:
+        checkpoint = open_source(source, self._storage)
+        require_whole(checkpoint, adapter_will_do=adapter_will_do)
+        for finding in checkpoint.origin.findings:
+            self.findings.add(finding)
+        return checkpoint
+
+    def after_write(self) -> None:
+        for label, context, _ in self._steps:
+            with _blamed_on(label):
+                for call in context.after_write:
+                    call()
+
+    def outcome(self) -> dict[str, Any]:
+        """The fields that a plan and a manifest share."""
+        sources = sorted(self._storage.opened.values(), key=lambda entry: entry.uri)
+        return {
+            "recipe": self._recipe.model_copy(update={"source": self._origin.source}).model_dump(mode="json"),
+            "source_format": self._origin.format,
+            "sources": [SourceFile(uri=entry.uri, size=entry.size, version=entry.version) for entry in sources],
+            "steps": [report.model_copy(update={"details": context.details}) for _, context, report in self._steps],
+            "lineage": list(self.checkpoint.lineage),
+            "warnings": self.findings.warnings,
+            "model": summarize(self.checkpoint).model_copy(update={"left_out": self._left_out}),
+            "check": self._check,
+        }
+
+
+@contextmanager
+def _blamed_on(label: str) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        raise ConversionError(error.code, f"{label}: {error.message}", error.retryable) from error
+
+
+def _require_writable_names(checkpoint: Checkpoint) -> None:
+    if not checkpoint.tensors:
+        raise ConversionError("tensor_not_found", "No tensor is left to write.")
+    limits.require_within(len(checkpoint.tensors), limits.TENSORS, "The number of tensors to write")
+    for name in checkpoint.tensors:
+        if not name or re.search("[\x00\ud800-\udfff]", name):
+            raise ConversionError("invalid_recipe", f"A tensor would be named {name!a}, which is not a valid name.")

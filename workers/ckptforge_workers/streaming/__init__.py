@@ -1,0 +1,1 @@
+"""Fills the files that a writer laid out, in fixed memory."""
