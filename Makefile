@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 CONDA := $(shell command -v micromamba || command -v conda)
+# PostgreSQL refuses root, and the user that it then runs as may not be let into this checkout.
+SERVERS ?= $(if $(filter 0,$(shell id -u)),/var/cache/ckptforge-tests,$(CURDIR)/.servers)
 
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,8 +34,9 @@ format: .venv/.dev
 
 servers:
 ifneq ($(CONDA),)
-	@test -x .servers/bin/socat || $(CONDA) create --quiet --yes --prefix $(CURDIR)/.servers \
+	@umask 022; test -x $(SERVERS)/bin/socat || $(CONDA) create --quiet --yes --prefix $(SERVERS) \
 		--override-channels --channel conda-forge redis-server seaweedfs postgresql docker-compose socat
+	@test .servers -ef $(SERVERS) || { rm -rf .servers && ln -s $(SERVERS) .servers; }
 endif
 
 .venv/.runtime: pyproject.toml constraints.txt

@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import socket
-import stat
 import subprocess
 import tempfile
 import time
@@ -149,19 +148,6 @@ class SeaweedFS(Server):
         return self.client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
 
 
-def postgresql_programs(folder):
-    """Where they are, and how to run them. PostgreSQL refuses root, and `nobody` may not get into this checkout."""
-    prefix = Path(find_program("postgres", "postgresql")).resolve().parents[1]
-    if os.geteuid() != 0:
-        return prefix / "bin", {}
-    if not all(path.stat().st_mode & stat.S_IXOTH for path in (prefix, *prefix.parents)):
-        for part in {"bin", "lib", "share"}.difference(os.listdir(folder)):
-            others = shutil.ignore_patterns("weed", "docker-compose", "man", "doc", "terminfo")
-            shutil.copytree(prefix / part, folder / part, symlinks=True, ignore=others)
-        prefix = folder
-    return prefix / "bin", {"user": "nobody"}
-
-
 class PostgreSQL(Server):
     stop_signal = signal.SIGQUIT  # an immediate shutdown that takes its backends along
 
@@ -171,8 +157,10 @@ class PostgreSQL(Server):
         self._databases = 0
 
     def start(self):
-        programs, user = postgresql_programs(self.folder)
-        if user:
+        programs = Path(find_program("postgres", "postgresql")).resolve().parent
+        user = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            user = {"user": "nobody"}
             shutil.chown(self.folder, "nobody")
         data = self.folder / "data"
         if not data.exists():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import ROOT, Server, find_program, free_port, postgresql_programs, wait_until
+from tests.support.servers import ROOT, Server, find_program, free_port, wait_until
 
 _PORTS = "5432|6379|8000|8080|8333|8334|8888|9333"
 
@@ -77,9 +77,8 @@ class Stack(Server):
         given = {key: self.on_host(value) for key, value in self._services[name].get("environment", {}).items()}
         image = {"PATH": os.environ["PATH"], "HOME": str(self.folder / name), "PGDATA": "data"}
         found = shutil.which(program, path=Path(sys.executable).parent) or find_program(program, program)
-        if name == "postgres":
-            programs, user = postgresql_programs(self.folder)
-            found, options = programs / program, options | user
+        if name == "postgres" and os.geteuid() == 0:
+            found, options["user"] = Path(found).resolve(), "nobody"
         with (self.folder / "log").open("ab") as log:
             command = [found, *map(self.on_host, arguments)]
             return psutil.Popen(command, env=image | given, cwd=self.folder / name, stdout=log, stderr=log, **options)

@@ -4,6 +4,7 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import event
 
+from ckptforge import ConversionError
 from ckptforge.api.app import create_app
 from ckptforge.ledger import Ledger
 from ckptforge.settings import Settings
@@ -35,7 +36,10 @@ def test_an_output_root_in_a_bucket_opens_only_itself(tmp_path):
 
 @pytest.mark.parametrize("root", ["hf://models/org", "hf://org", "hf://models/"])
 def test_a_hub_root_may_be_spelled_either_way(root):
-    assert Settings.checked({"read_roots": root}).readable().allows("hf://org/toy@main/a")
+    roots = Settings.checked({"read_roots": root}).readable()
+    roots.require("hf://org/toy@main/a")
+    with pytest.raises(ConversionError, match="outside"):
+        roots.require("s3://org/toy")
 
 
 def test_readyz_fails_when_the_ledger_can_only_be_read(postgresql, tmp_path):
