@@ -31,7 +31,7 @@ _SOURCE_FIELDS = ("base", "checkpoint", "tag", "key", "weights", "trainable_only
 def _recipe_parameters(
     source: Annotated[str | None, Argument(help="A checkpoint: a path, s3:// or hf://.", show_default=False)] = None,
     output: Annotated[
-        str | None, Argument(help="A folder, or one .safetensors or .pt file.", show_default=False)
+        str | None, Argument(help="A folder, or one .safetensors, .pt or .gguf file.", show_default=False)
     ] = None,
     recipe: Annotated[str | None, Option(metavar="FILE", help="A JSON or YAML recipe; - for stdin.")] = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as stored.")] = None,
@@ -43,7 +43,7 @@ def _recipe_parameters(
     key: Key = None,
     weights: Weights = None,
     trainable_only: TrainableOnly = False,
-    format: Annotated[str | None, Option(metavar="safetensors|torch|peft", help="Default: safetensors.")] = None,
+    format: Annotated[str | None, Option(metavar="safetensors|torch|peft|gguf", help="Default: safetensors.")] = None,
     safe_serialization: Annotated[
         bool, Option("--safe_serialization", help="The default; kept for zero_to_fp32.py.")
     ] = False,

@@ -1,23 +1,30 @@
 """Where and how the result is written."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from ckptforge.recipe.fields import Dtype, Location, Number, Size
 from ckptforge.schemas.fields import Model, Name
 from ckptforge.storage.file_names import format_of_single_file
 
 IfExists = Literal["error", "replace", "own_run"]
+GgufQuantization = Literal["q8_0", "q4_0", "q4_k_m"]
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 class Output(Model):
     """The result: a folder that loaders understand, or one file."""
 
     uri: Location | None = None
-    """A folder, or one file ending in .safetensors, .pt, .pth or .bin. The service fills in {job_id}."""
-    format: Literal["safetensors", "torch", "peft"] = "safetensors"
-    """safetensors files, one torch state dict, or only the adapter as PEFT saves it."""
+    """A folder, or one file ending in .safetensors, .pt, .pth, .bin or .gguf. The service fills in {job_id}."""
+    format: Literal["safetensors", "torch", "peft", "gguf"] = "safetensors"
+    """safetensors files, one torch state dict, only the adapter as PEFT saves it, or one file for llama.cpp."""
+    quantization: Annotated[GgufQuantization | None, BeforeValidator(_lower_case)] = None
+    """For `gguf`: the type of the weights. Default: none, and `dtype` decides."""
     dtype: Dtype | None = None
     """For floats only; a cast step wins. Default: as stored."""
     max_shard_size: Size | None = 5_000_000_000
@@ -44,6 +51,8 @@ class Output(Model):
             raise ValueError("hf:// is read-only; write to a path or s3://")
         if self.uri and format_of_single_file(self.uri) not in (None, self.format):
             raise ValueError(f"the file name {self.uri} contradicts format {self.format}")
+        if self.format != "gguf" and self.quantization:
+            raise ValueError(f"quantization {self.quantization} is for format gguf, or a uri that ends in .gguf")
         if self.format != "peft" and (self.adapter_name or self.alpha is not None):
             raise ValueError("adapter_name and alpha are for format peft; to merge, give them to merge_lora")
         return self

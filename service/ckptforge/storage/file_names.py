@@ -14,6 +14,7 @@ INDEX_SUFFIX = ".index.json"
 # Each in the order that loaders prefer them.
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+GGUF_FILE = "model.gguf"
 ACCELERATE_FOLDER = "pytorch_model_fsdp_0"
 DEEPSPEED_POINTERS = ("latest", "latest_universal")
 SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
@@ -45,7 +46,7 @@ TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
 _LEADS_A_READER = re.compile(r"\.metadata|.*\.index\.json|(.*\.)?ckptforge\.json|.*\.jinja", re.DOTALL)
 _LOOKED_FOR = re.compile(r"(?P<kind>diffusion_|adapter_|)(pytorch_)?model\.(?P<format>safetensors|bin)(\.index\.json)?")
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".gguf": "gguf"}
 
 
 def holds_weights(name: str) -> bool:

@@ -24,7 +24,9 @@ from ckptforge_workers.quantization import quantized_by
 
 
 def require_runnable(output: Output, checkpoint: Checkpoint) -> None:
-    if output.uri and format_of_single_file(output.uri):
+    if output.format == "gguf":
+        reason = "it runs transformers, and a GGUF file is for llama.cpp. Use `readback`"
+    elif output.uri and format_of_single_file(output.uri):
         reason = "transformers loads folders, and the output is one file. Write to a folder"
     elif output.format == "peft":
         reason = "an adapter is not a whole model. Merge it"
