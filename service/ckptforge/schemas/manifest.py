@@ -95,6 +95,21 @@ class LoadCheck(Record):
         return f"loads whole as {self.model_class}{exceptions}"
 
 
+class Quantization(Record):
+    """What quantizing lost. A weight's relative error is the norm of its change over its own norm."""
+
+    scheme: str
+    tensors: int
+    """How many weights this job quantized."""
+    mean_relative_error: float
+    worst_relative_error: float
+    worst_tensor: str
+
+    def __str__(self) -> str:
+        errors = f"{self.mean_relative_error:.2%} on average, {self.worst_relative_error:.2%} in {self.worst_tensor}"
+        return f"{self.scheme}, with a relative error of {errors}"
+
+
 class Stats(Record):
     bytes_read: int
     bytes_written: int
@@ -138,6 +153,7 @@ class Manifest(Outcome):
     job_id: str | None = None
     training: TrainingRecord | None = None
     """The run and step that a training hook converted."""
+    quantization: Quantization | None = None
     files: list[WrittenFile]
     attempt: str | None = None
     """Tells this output from every other that is written to the same place."""

@@ -47,3 +47,7 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
 
 def format_size(size: int) -> str:
     return filesize.decimal(size) if size >= 1000 else f"{size} B"
+
+
+def significant(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -28,9 +28,10 @@ from ckptforge_workers.engine.output_dtypes import warn_of_stored_dtypes
 from ckptforge_workers.engine.runtime import choose_device, peak_memory
 from ckptforge_workers.engine.transforming import Transformed
 from ckptforge_workers.engine.verification import verify_stored
+from ckptforge_workers.quantization.encoding import errors_of
 from ckptforge_workers.streaming.blocks import cut, largest_grain
 from ckptforge_workers.streaming.evaluator import Evaluator
-from ckptforge_workers.streaming.files import OutputFile
+from ckptforge_workers.streaming.files import OutputFile, Values
 from ckptforge_workers.streaming.pipeline import Pipeline, Sizing
 from ckptforge_workers.writers.formats import lay_out
 
@@ -178,4 +179,6 @@ def _manifest(prepared: Prepared, files: list[WrittenFile]) -> Manifest:
     )
     outcome = prepared.model.outcome()
     outcome["training"] = outcome["recipe"].pop("training")
+    pieces = (piece for file in prepared.files.values() for piece in file.pieces if isinstance(piece, Values))
+    outcome["quantization"] = errors_of((piece.name, piece.tensor) for piece in pieces)
     return without_private_paths(Manifest(**outcome, job_id=prepared.options.fence.job_id, files=files, stats=stats))

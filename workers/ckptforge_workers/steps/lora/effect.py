@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptforge.schemas.messages import significant
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.steps.lora.edits import Change
@@ -82,7 +83,3 @@ class Effect:
             message = f"Rounding to {dtype} loses most of the adapter's effect: its error is {lost:.0%} of the change."
             advice = "Use `dtype: float32`, or serve the adapter unmerged."
             self._context.findings.refuse("lost_in_rounding", f"{message} {advice}", "verification_failed")
-
-
-def significant(value: float) -> float:
-    return float(f"{value:.3g}")

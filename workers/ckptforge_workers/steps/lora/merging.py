@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.lora import LoraStep, MergeLora, UnmergeLora
 from ckptforge.schemas.manifest import LineageEntry
-from ckptforge.schemas.messages import listing
+from ckptforge.schemas.messages import listing, significant
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.fitting import view_of, with_true_class
 from ckptforge_workers.description.ties import has_false_claim, untied
@@ -17,7 +17,7 @@ from ckptforge_workers.steps.context import StepContext, implements
 from ckptforge_workers.steps.lora import beside, following, history
 from ckptforge_workers.steps.lora.base import base_for
 from ckptforge_workers.steps.lora.edits import Edit, apply_edit
-from ckptforge_workers.steps.lora.effect import Effect, significant
+from ckptforge_workers.steps.lora.effect import Effect
 from ckptforge_workers.steps.lora.opening import Opened, open_adapter
 from ckptforge_workers.steps.lora.placing import Placement
 from ckptforge_workers.steps.lora.ties import resolve_ties
