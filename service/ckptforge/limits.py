@@ -5,8 +5,10 @@ from ckptforge.errors import ConversionError
 HEADER_BYTES = 100 * 2**20  # a safetensors header or a zip directory
 PICKLE_BYTES = 256 * 2**20
 PICKLE_OBJECTS = 20_000_000  # instructions
-DCP_PICKLE_OBJECTS = 80_000_000  # .metadata takes about 60 for each chunk
-DCP_CHUNKS = 2_000_000
+DCP_METADATA_BYTES = 2 * 2**30  # about 200 for each chunk
+DCP_PICKLE_OBJECTS = 80_000_000  # instructions outside the records of chunks
+DCP_CHUNKS = 8_000_000  # of the tensors that are read
+CORNERS = 2**22  # of all the parts of one tensor
 JSON_BYTES = 256 * 2**20  # a side file or index that has to be parsed
 NESTING = 64
 DIMENSIONS = 16

@@ -37,6 +37,8 @@ class Origin:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # of a safetensors file
     findings: tuple[Finding, ...] = ()
     unsaved: tuple[str, ...] = ()  # tensors that it names without values, which the base must have
+    # Gives the tensors transformers' names and layout, once there is a config: the checkpoint's own or its base's.
+    translate: "Callable[[Checkpoint], Checkpoint] | None" = None
 
     def beside(self, name: str) -> File | None:
         """A file next to the weights, whether or not it is one that comes along."""

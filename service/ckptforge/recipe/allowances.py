@@ -13,6 +13,7 @@ Allowance = Literal[
     "masters_differ",
     "merged_twice",
     "missing_layers",
+    "no_config",
     "non_finite",
     "other_base",
     "other_config",

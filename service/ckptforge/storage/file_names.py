@@ -17,6 +17,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 GGUF_FILE = "model.gguf"
 ACCELERATE_FOLDER = "pytorch_model_fsdp_0"
 DEEPSPEED_POINTERS = ("latest", "latest_universal")
+TRACKER = "latest_checkpointed_iteration.txt"  # in the folder of a run of Megatron or verl
 SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 
 # What a model needs beside its weights. Training state, adapters and code are not among them.
@@ -65,7 +66,7 @@ def describes_model(name: str) -> bool:
 
 def is_input(name: str) -> bool:
     """Whether a conversion may open it."""
-    is_signpost = name in DEEPSPEED_POINTERS or bool(_LEADS_A_READER.fullmatch(name))
+    is_signpost = name in (*DEEPSPEED_POINTERS, TRACKER) or bool(_LEADS_A_READER.fullmatch(name))
     return is_signpost or is_weights(name) or describes_model(name)
 
 

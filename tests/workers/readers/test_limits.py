@@ -25,7 +25,9 @@ INPUTS = {
     ("limit", "value", "kinds"),
     [
         ("HEADER_BYTES", 100, "zip safetensors"),
-        ("PICKLE_BYTES", 100, "zip legacy dcp"),
+        ("PICKLE_BYTES", 100, "zip legacy"),
+        ("DCP_METADATA_BYTES", 100, "dcp"),
+        ("CORNERS", 3, "dcp"),
         ("PICKLE_OBJECTS", 50, "legacy"),
         ("DCP_PICKLE_OBJECTS", 50, "dcp"),
         ("DCP_CHUNKS", 3, "dcp"),

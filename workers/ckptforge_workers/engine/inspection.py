@@ -41,7 +41,7 @@ class Inspection:
 
 def inspect_source(source: Mapping[str, Any]) -> Inspection:
     with coded_faults():
-        checkpoint = open_source(Recipe.parse({"source": source}).absolute().source, Storage())
+        checkpoint = open_source(Recipe.parse({"source": source}).absolute().source, Storage(), facts_will_do=True)
         origin, model = checkpoint.origin, summarize(checkpoint)
         model_type = checkpoint.config.get("model_type")
         return Inspection(

@@ -13,18 +13,23 @@ from ckptforge_workers.readers.base import with_base
 from ckptforge_workers.readers.dcp.reader import read_accelerate, read_dcp
 from ckptforge_workers.readers.deepspeed.reader import read_deepspeed
 from ckptforge_workers.readers.parts import refuse_broken_links, refuse_unfinished
-from ckptforge_workers.readers.runs import choose_save, saves_in
+from ckptforge_workers.readers.runs import choose_save, is_tracked, run_in
 from ckptforge_workers.readers.side_files import find_lineage, find_side_files
+from ckptforge_workers.readers.translation import translated
 from ckptforge_workers.readers.weight_files import read_file, read_folder
 
 # The first that knows a folder reads it; the others return None. `Origin.folders` may say where side files are.
 READERS = (read_deepspeed, read_dcp, read_folder, read_accelerate)
 
 
-def open_source(source: Source, storage: Storage, *, config_will_do: bool = False) -> Checkpoint:
+def open_source(
+    source: Source, storage: Storage, *, config_will_do: bool = False, facts_will_do: bool = False
+) -> Checkpoint:
     checkpoint = read_source(source, storage, config_will_do)
-    if source.base:
-        checkpoint = with_base(checkpoint, open_source(source.base, storage, config_will_do=True))
+    base = open_source(source.base, storage, config_will_do=True) if source.base else None
+    checkpoint = translated(checkpoint, base, facts_will_do)
+    if base:
+        checkpoint = with_base(checkpoint, base)
     limits.require_within(len(checkpoint.tensors), limits.TENSORS, f"The number of tensors in {source.uri}")
     return checkpoint
 
@@ -32,7 +37,7 @@ def open_source(source: Source, storage: Storage, *, config_will_do: bool = Fals
 def read_source(source: Source, storage: Storage, config_will_do: bool = False) -> Checkpoint:
     """The source itself, with its side files and without its base. A base may be a folder with no weights."""
     found = _locate(source.uri, storage)
-    if source.checkpoint is not None:
+    if source.checkpoint is not None or (isinstance(found, Folder) and is_tracked(found) and not source.tag):
         found, source = choose_save(found, source)
     if isinstance(found, File):
         if source.tag is not None:
@@ -42,7 +47,7 @@ def read_source(source: Source, storage: Storage, config_will_do: bool = False) 
         single_file = None if found.name.endswith(INDEX_SUFFIX) else found.name
         return _with_surroundings(read_file(found, source, folder), folder, single_file)
     checkpoint = _read_any(found, source)
-    if checkpoint is None and source.checkpoint is None and saves_in(found):
+    if checkpoint is None and source.checkpoint is None and run_in(found):
         found, source = choose_save(found, source)
         checkpoint = _read_any(found, source)
     if checkpoint is None and config_will_do and CONFIG in found.file_names:

@@ -1,22 +1,26 @@
-"""Chunks as lazy tensors, and whole tensors from chunks."""
+"""The chunks of one tensor, each of which is a small torch.save file."""
 
+import math
 import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
-from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
-from ckptforge_workers.readers.dcp.metadata import Chunk
+from ckptforge_workers.readers.dcp.metadata import Place
 from ckptforge_workers.readers.torch_save.torch_file import ZipArchive, storage_offset, view_at
 from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef
-from ckptforge_workers.tensors import LazyTensor, Range, Shape, Stored, concat
+from ckptforge_workers.tensors import LazyTensor, Range, Shape, Stored
 from ckptforge_workers.tensors.checksums import Checksum
+from ckptforge_workers.tensors.mosaic import Tiling
 
 _MOST_HEAD_BYTES = 2**16
 _DESCRIPTOR = struct.Struct("<4sI")  # follows a zip entry's data, and starts with its CRC
+Kind = tuple[torch.dtype, Shape, int]  # with its length in the file
 
 
 @dataclass(frozen=True)
@@ -26,95 +30,96 @@ class Layout:
     head: bytes
     ref: TensorRef
     grain: int
+    is_plain: bool  # its storage holds its values in order, and nothing else
 
 
-def read_layout(file: File, chunk: Chunk, dtype: torch.dtype) -> Layout:
-    archive = ZipArchive(file, chunk.offset, chunk.length)
+def read_layout(file: File, offset: int, kind: Kind) -> Layout:
+    dtype, shape, length = kind
+    if length == math.prod(shape) * dtype.itemsize:
+        message = f"{file.uri} was saved with SerializationFormat.SAFETENSORS. Save it in the default format."
+        raise ConversionError("unsupported_feature", message)
+    archive = ZipArchive(file, offset, length)
     ref = archive.root
-    if isinstance(ref, TensorRef) and (ref.shape, ref.dtype) == (chunk.shape, dtype):
-        offset = storage_offset(file, archive, ref)
-        if archive.pickle_offset < offset < chunk.offset + _MOST_HEAD_BYTES:
-            return Layout(file.read(chunk.offset, offset - chunk.offset), ref, view_at(file, offset, ref).grain)
-    message = f"{file.uri} does not hold at byte {chunk.offset:,} what .metadata says. They are not from one save."
+    if isinstance(ref, TensorRef) and (ref.shape, ref.dtype) == (shape, dtype):
+        start = storage_offset(file, archive, ref)
+        if archive.pickle_offset < start < offset + _MOST_HEAD_BYTES:
+            view = view_at(file, start, ref)
+            is_plain = isinstance(view, Stored) and view.nbytes == ref.storage.nbytes
+            return Layout(file.read(offset, start - offset), ref, view.grain, is_plain)
+    message = f"{file.uri} does not hold at byte {offset:,} what .metadata says. They are not from one save."
     raise ConversionError("corrupt_checkpoint", message)
 
 
-class ChunkTensor(LazyTensor):
+class Chunks:
     """Opening every chunk would take requests for each rank of each tensor.
 
-    So chunks of one shape, dtype and length share the layout of one of them, and each read checks that guess
-    against the chunk's own head, which lies next to its values.
+    So chunks of one kind share the layout of one of them. That guess is checked against each chunk's own head, which
+    lies next to its first values, before any of its values is used.
     """
 
+    def __init__(
+        self,
+        tiling: Tiling,
+        dtype: torch.dtype,
+        places: Iterator[Place],
+        files: Mapping[int, File],
+        layouts: Mapping[Kind, Layout],
+    ) -> None:
+        self.tiling, self.dtype, self._files, self._layouts = tiling, dtype, files, layouts
+        self._places = array("q", chain.from_iterable(places))
+        self.confirmed = bytearray(len(tiling.boxes))  # those whose head is the guessed one
+        self.exceptions: dict[int, Layout] = {}
+        self.checksums: dict[int, Checksum] = {}  # of those that are being read
+
+    def part(self, number: int) -> LazyTensor:
+        file, offset, length = self._places[3 * number : 3 * number + 3]
+        kind = self.dtype, self.tiling.boxes[number].shape, length
+        return _Chunk(self, number, self._files[file], offset, kind, self._layouts[kind])
+
+
+class _Chunk(LazyTensor):
     copies = 0
 
-    def __init__(self, file: File, chunk: Chunk, layout: Layout) -> None:
-        super().__init__(chunk.shape, layout.ref.dtype, grain=layout.grain)
-        file.require_range(chunk.offset, chunk.length)
-        self._file, self._chunk, self._layout = file, chunk, layout
-        self._offset = chunk.offset + len(layout.head)
-        self._checksum = None
-        if layout.ref.storage.nbytes == self.nbytes and isinstance(self._values(layout), Stored):
-            self._checksum = Checksum(file, self._offset, self.nbytes, 0, "one of its chunks")
+    def __init__(self, among: Chunks, number: int, file: File, offset: int, kind: Kind, guess: Layout) -> None:
+        super().__init__(guess.ref.shape, guess.ref.dtype, grain=guess.grain)
+        self._among, self._number, self._kind, self._guess = among, number, kind, guess
+        self._file, self._offset, self._values_offset = file, offset, offset + len(guess.head)
 
     def inputs(self, start: int, stop: int) -> list[Range]:
-        head = Stored(self._file, self._chunk.offset, (len(self._layout.head),), torch.uint8)
-        ranges = [Range(head, 0, head.numel), Range(self._values(self._layout), start, stop)]
-        if self._checksum and stop == self.numel:
-            descriptor = Stored(self._file, self._offset + self.nbytes, (_DESCRIPTOR.size,), torch.uint8)
-            ranges.append(Range(descriptor, 0, descriptor.numel))
-        return ranges
+        head = len(self._guess.head) if start == 0 else 0
+        descriptor = _DESCRIPTOR.size if stop == self.numel and self._guess.is_plain else 0
+        data = Stored(self._file, self._offset, (self._kind[2],), torch.uint8)
+        end = len(self._guess.head) + self.nbytes
+        values = Range(self._values(self._guess), start, stop)
+        return [Range(data, 0, head), values, Range(data, end, end + descriptor)]
 
     def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        if values[0].numpy().tobytes() == self._layout.head:
-            if self._checksum:
-                self._check(self._checksum, start, *values[1:])
-            return values[1]
-        return self._values(read_layout(self._file, self._chunk, self.dtype)).read(start, stop)
+        head, found, descriptor = values
+        if own := self._own_layout(head):
+            return self._values(own).read(start, stop)
+        if self._guess.is_plain:
+            self._check(start, found, descriptor)
+        return found
 
-    def _check(self, checksum: Checksum, start: int, values: torch.Tensor, after: torch.Tensor | None = None) -> None:
-        if after is not None:
-            signature, crc = _DESCRIPTOR.unpack(after.numpy().data)
+    def _own_layout(self, head: torch.Tensor) -> Layout | None:
+        """None where the guess is right."""
+        among, number, guessed = self._among, self._number, self._guess.head
+        if not among.confirmed[number] and number not in among.exceptions:
+            if guessed == (head.numpy().tobytes() or self._file.read(self._offset, len(guessed))):
+                among.confirmed[number] = True
+            else:
+                among.exceptions[number] = read_layout(self._file, self._offset, self._kind)
+        return among.exceptions.get(number)
+
+    def _check(self, start: int, values: torch.Tensor, descriptor: torch.Tensor) -> None:
+        fresh = Checksum(self._file, self._values_offset, self.nbytes, 0, "one of its chunks")
+        checksum = self._among.checksums.setdefault(self._number, fresh)
+        if descriptor.numel():
+            signature, crc = _DESCRIPTOR.unpack(descriptor.numpy().data)
             checksum.expected = crc if signature == b"PK\x07\x08" else 0
-        checksum.add(self._offset + start * self.dtype.itemsize, [values.view(torch.uint8).numpy().data])
+        checksum.add(self._values_offset + start * self.dtype.itemsize, [values.view(torch.uint8).numpy().data])
+        if checksum.is_done and (checksum.expected or descriptor.numel()):
+            self._among.checksums.pop(self._number, None)
 
     def _values(self, layout: Layout) -> LazyTensor:
-        return view_at(self._file, self._chunk.offset + len(layout.head), layout.ref)
-
-
-Placed = tuple[Shape, LazyTensor]  # a part, and where its first element goes
-
-
-def assemble(parts: Sequence[Placed], corner: Shape, shape: Shape, depth: int = 0) -> LazyTensor | None:
-    """The box at `corner`, from the parts inside it. None unless they fill it exactly."""
-    if len(parts) == 1:
-        return parts[0][1] if (parts[0][0], parts[0][1].shape) == (corner, shape) else None
-    for axis in range(len(shape) if depth < limits.NESTING else 0):
-        slabs = _slabs(parts, axis)
-        if len(slabs) < 2:
-            continue
-        edges = [corner[axis], *(slab[0][0][axis] for slab in slabs[1:]), corner[axis] + shape[axis]]
-        joined = []
-        for slab, first, end in zip(slabs, edges, edges[1:], strict=False):
-            whole = assemble(slab, _with(corner, axis, first), _with(shape, axis, end - first), depth + 1)
-            if whole is None:
-                return None
-            joined.append(whole)
-        return concat(joined, axis)
-    return None
-
-
-def _slabs(parts: Sequence[Placed], axis: int) -> list[list[Placed]]:
-    """The parts in groups, cut wherever a plane across `axis` meets none of them."""
-    slabs: list[list[Placed]] = []
-    reach = 0
-    for corner, part in sorted(parts, key=lambda placed: placed[0][axis]):
-        if corner[axis] >= reach:
-            slabs.append([])
-        slabs[-1].append((corner, part))
-        reach = max(reach, corner[axis] + part.shape[axis])
-    return slabs
-
-
-def _with(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
+        return view_at(self._file, self._offset + len(layout.head), layout.ref)

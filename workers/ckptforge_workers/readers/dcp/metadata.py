@@ -1,33 +1,32 @@
 """`.metadata`: which chunks make each tensor, and where in the data files they lie."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
+from ckptforge_workers.readers.dcp.records import as_text, read_records
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
-from ckptforge_workers.readers.torch_save.pickles import Stub, unpickle
-from ckptforge_workers.readers.torch_save.torch_pickle import (
-    BUILDERS,
-    StorageRef,
-    TensorRef,
-    as_dtype,
-    as_shape,
-    as_tensor_shape,
-)
+from ckptforge_workers.readers.torch_save.pickles import Stub
+from ckptforge_workers.readers.torch_save.torch_pickle import StorageRef, TensorRef, as_dtype, as_shape, as_tensor_shape
 from ckptforge_workers.tensors import Shape
+from ckptforge_workers.tensors.mosaic import Box
 
 FAULTS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A box of a tensor, stored as a whole torch.save file in a range of a data file."""
-
-    corner: Shape
+class TensorEntry(NamedTuple):
     shape: Shape
-    file_name: str
+    dtype: torch.dtype
+
+
+class Place(NamedTuple):
+    """A range of a data file, which holds a whole torch.save file."""
+
+    file: int  # among `Metadata.file_names`
     offset: int
     length: int
 
@@ -38,68 +37,71 @@ class Metadata:
     def __init__(self, file: File) -> None:
         self.uri = file.uri
         refuse_lfs_pointer(file)
-        data = file.read_all(limits.PICKLE_BYTES)
-        state = unpickle(data, file.uri, BUILDERS, _no_storages, 0, limits.DCP_PICKLE_OBJECTS)[0].state
-        self._entries: dict[str, Stub] = state["state_dict_metadata"]
+        saved, self._places = read_records(file)
+        self._entries: dict[str, Stub] = saved.state["state_dict_metadata"]
         limits.require_within(len(self._entries), limits.TENSORS, f"The number of entries in {file.uri}")
-        self._paths = state.get("planner_data") or {}
-        self._places: dict[tuple[str, Shape], dict[str, Any]] = {}
-        for index, place in state["storage_data"].items():
-            self._places[_text(index.state["fqn"]), as_shape(index.state.get("offset") or ())] = place.state
+        self._paths = saved.state.get("planner_data") or {}
+        self._transformed: set[str] = set()
+        for index, place in saved.state["storage_data"].items():
+            name, corner = as_text(index.state["fqn"]), as_shape(index.state.get("offset") or ())
+            extent = as_shape((place.state["offset"], place.state["length"]))
+            self._places.add(name, corner, as_text(place.state["relative_path"]), *extent)
+            if place.state.get("transform_descriptors"):
+                self._transformed.add(name)
+        self.file_names = list(self._places.files)
+        self.objects = [as_text(name) for name, entry in self._entries.items() if _is_object(entry)]
+        self.tensors = {as_text(name): _describe(item) for name, item in self._entries.items() if not _is_object(item)}
+        self._boxes: dict[Stub, Box] = {}
         self._chunks_read = 0
 
-    def file_names(self) -> set[str]:
-        return {_text(place["relative_path"]) for place in self._places.values()}
-
     def saved_object(self) -> dict[Any, Any]:
-        """The nested dict that was saved. A tensor's storage key is its name here."""
+        """The nested dict that was saved. A tensor's storage key is its name here, and other objects are None."""
         root: dict[Any, Any] = {}
-        for name, entry in self._entries.items():
-            path = self._paths.get(_text(name)) or (name,)
+        for name in self._entries:
+            path = self._paths.get(name) or (name,)
             limits.require_within(len(path), limits.NESTING, f"The depth of nesting in {self.uri}")
-            *parents, last = (part if type(part) is int else _text(part) for part in path)
+            *parents, last = (part if type(part) is int else as_text(part) for part in path)
             node = root
             for part in parents:
                 node = node.setdefault(part, {})
             if last in node:
                 raise ValueError
-            node[last] = None if entry.name.endswith(".BytesStorageMetadata") else _describe(name, entry.state)
+            entry = self.tensors.get(name)
+            node[last] = entry and TensorRef(StorageRef(name, entry.dtype, 0), entry.dtype, 0, entry.shape, ())
         return root
 
-    def chunks(self, ref: TensorRef) -> list[Chunk]:
-        """Those that are not empty, each once."""
-        name, found = ref.storage.key, {}
+    def chunks(self, name: str) -> dict[Box, Place]:
+        """Of a tensor: those that are not empty, each once."""
         listed = self._entries[name].state["chunks"]
         self._chunks_read += len(listed)
         limits.require_within(self._chunks_read, limits.DCP_CHUNKS, f"The number of chunks in {self.uri}")
-        for chunk in listed:
-            corner, shape = as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"])
-            if 0 in shape:
-                continue
-            if any(first + size > end for first, size, end in zip(corner, shape, ref.shape, strict=True)):
-                raise ValueError
-            place = self._places[name, corner]
-            if place.get("transform_descriptors"):
-                message = f"{name} in {self.uri} was saved through an extension, such as compression."
-                raise ConversionError("unsupported_feature", f"{message} Save it again without one.")
-            offset, length = as_shape((place["offset"], place["length"]))
-            found[corner, shape] = Chunk(corner, shape, _text(place["relative_path"]), offset, length)
-        return list(found.values())
+        places, corners = dict(self._rows(name)), self._places.corners
+        return {box: places[corners[box.corner]] for box in map(self._box, listed) if 0 not in box.shape}
+
+    def place_of_object(self, name: str) -> Place:
+        return dict(self._rows(name))[self._places.corners[()]]
+
+    def _rows(self, name: str) -> Iterator[tuple[int, Place]]:
+        if name in self._transformed:
+            message = f"{name} in {self.uri} was saved through an extension, such as compression."
+            raise ConversionError("unsupported_feature", f"{message} Save it again without one.")
+        rows = self._places.rows.get(name, ())
+        return zip(rows[::4], map(Place, rows[1::4], rows[2::4], rows[3::4]), strict=True)
+
+    def _box(self, chunk: Stub) -> Box:
+        box = self._boxes.get(chunk) if type(chunk) is Stub else None
+        if box is None:
+            box = self._boxes[chunk] = Box(as_shape(chunk.state["offsets"]), as_shape(chunk.state["sizes"]))
+        return box
 
 
-def _describe(name: str, state: dict[str, Any]) -> TensorRef:
-    properties = state["properties"].state
+def _is_object(entry: Stub) -> bool:
+    return entry.name.endswith(".BytesStorageMetadata")
+
+
+def _describe(entry: Stub) -> TensorEntry:
+    properties = entry.state["properties"].state
     dtype = as_dtype(properties["dtype"] if isinstance(properties, dict) else properties[0])  # a dict before torch 2.3
     if dtype is None:
         raise ValueError
-    return TensorRef(StorageRef(name, dtype, 0), dtype, 0, as_tensor_shape(state["size"]), ())
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or len(value) > limits.NAME_LENGTH:
-        raise TypeError
-    return value
-
-
-def _no_storages(_identity: Any) -> None:
-    raise ValueError
+    return TensorEntry(as_tensor_shape(entry.state["size"]), dtype)

@@ -52,35 +52,39 @@ def unpickle(
     builders: Builders,
     persistent: Callable[[Any], Any],
     start: int = 0,
-    most_instructions: int | None = None,
 ) -> tuple[Any, int]:
     """Return the object and the offset after it.
 
     A call to a name in `builders` goes to that function of ours; any other becomes a `Stub`.
     """
     limits.require_within(len(data) - start, limits.PICKLE_BYTES, f"The size of the pickle in {where}")
-    machine = _Machine(data, start, builders, persistent)
-    most_instructions = most_instructions or limits.PICKLE_OBJECTS
-    try:
-        if machine.run(most_instructions):
-            return machine.stack.pop(), machine.position
-    except _FAULTS as error:
-        if isinstance(error, EOFError) or machine.position > len(data):
-            raise PickleEnded("corrupt_checkpoint", f"{where} is cut short. Copy it again.") from error
-        message = f"{where} is damaged: its pickle makes no sense at byte {machine.position:,}. Copy it again."
-        raise ConversionError("corrupt_checkpoint", message) from error
-    except ConversionError as error:
-        raise ConversionError(error.code, f"{where}: {error.message}") from error
-    raise ConversionError("limit_exceeded", f"The pickle in {where} has over {most_instructions:,} instructions.")
+    machine = Machine(data, start, builders, persistent)
+    return machine.load(where, limits.PICKLE_OBJECTS), machine.position
 
 
-class _Machine:
+class Machine:
     def __init__(self, data: bytes, start: int, builders: Builders, persistent: Callable[[Any], Any]) -> None:
-        self.data, self.size, self.position = data + _PADDING, len(data), start
+        self.move_to(data, start)
         self.builders, self.persistent = builders, persistent
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: list[Any] = []
+
+    def move_to(self, data: bytes, start: int = 0) -> None:
+        self.data, self.size, self.position = data + _PADDING, len(data), start
+
+    def load(self, where: str, most_instructions: int) -> Any:
+        try:
+            if self.run(most_instructions):
+                return self.stack.pop()
+        except _FAULTS as error:
+            if isinstance(error, EOFError) or self.position > self.size:
+                raise PickleEnded("corrupt_checkpoint", f"{where} is cut short. Copy it again.") from error
+            message = f"{where} is damaged: its pickle makes no sense at byte {self.position:,}. Copy it again."
+            raise ConversionError("corrupt_checkpoint", message) from error
+        except ConversionError as error:
+            raise ConversionError(error.code, f"{where}: {error.message}", error.retryable) from error
+        raise ConversionError("limit_exceeded", f"The pickle in {where} has over {most_instructions:,} instructions.")
 
     def run(self, most_instructions: int) -> bool:
         """Whether it reached the end. The commonest instructions are inline, in order of frequency, for speed."""
@@ -133,7 +137,7 @@ class _Machine:
                 else:
                     self.position = position
                     _ACTIONS[opcode](self)
-                    position = self.position
+                    data, size, position = self.data, self.size, self.position
             return False
         finally:
             self.position = max(position, self.position)
@@ -173,7 +177,7 @@ class _Machine:
     def remember(self, index: int) -> None:
         if index > self.position:  # picklers count up, and each entry takes more than a byte
             raise IndexError
-        self.memo += [None] * (index + 1 - len(self.memo))
+        self.memo.extend([None] * (index + 1 - len(self.memo)))
         self.memo[index] = self.stack[-1]
 
     def long(self, width: int) -> Any:
@@ -186,6 +190,9 @@ class _Machine:
         name = function.name if type(function) is Global else "object"
         builder = self.builders.get(name)
         return builder(*args) if builder and len(args) <= MOST_ARGUMENTS else Stub(name, args)
+
+    def frame(self) -> None:
+        self.take(8)
 
     def build(self) -> None:
         state = self.stack.pop()
@@ -222,11 +229,11 @@ def safe_key(key: Any) -> Any:
     return Stub("key", (key,)) if risky else key
 
 
-def _pushing(make: Callable[[_Machine], Any]) -> Callable[[_Machine], None]:
+def _pushing(make: Callable[[Machine], Any]) -> Callable[[Machine], None]:
     return lambda machine: machine.stack.append(make(machine))
 
 
-_VALUES: dict[bytes, Callable[[_Machine], Any]] = {
+_VALUES: dict[bytes, Callable[[Machine], Any]] = {
     pickle.DUP: lambda m: m.stack[-1],
     pickle.INT: lambda m: int(m.line()),
     pickle.LONG: lambda m: int(m.line().removesuffix("L")),
@@ -244,20 +251,20 @@ _VALUES: dict[bytes, Callable[[_Machine], Any]] = {
     pickle.BYTEARRAY8: lambda m: m.take(m.number(8)),
     pickle.TUPLE3: lambda m: tuple(m.pop(3)),
     pickle.EMPTY_LIST: lambda m: [],
-    pickle.LIST: _Machine.since_mark,
+    pickle.LIST: Machine.since_mark,
     pickle.EMPTY_SET: lambda m: [],  # sets become lists: their members need not be hashed
-    pickle.FROZENSET: _Machine.since_mark,
+    pickle.FROZENSET: Machine.since_mark,
     pickle.DICT: lambda m: _with_items({}, m.since_mark()),
     pickle.GLOBAL: lambda m: _named(m.line(), m.line()),
     pickle.STACK_GLOBAL: lambda m: _named(*m.pop(2)),
     pickle.NEWOBJ_EX: lambda m: m.call(*m.pop(3)[:2]),
     pickle.OBJ: lambda m: Stub("object", tuple(m.since_mark())),
 }
-_EFFECTS: dict[bytes, Callable[[_Machine], object]] = {
+_EFFECTS: dict[bytes, Callable[[Machine], object]] = {
     pickle.PROTO: lambda m: m.take(1),
-    pickle.FRAME: lambda m: m.take(8),
-    pickle.POP: _Machine.discard,
-    pickle.POP_MARK: _Machine.since_mark,
+    pickle.FRAME: lambda m: m.frame(),
+    pickle.POP: Machine.discard,
+    pickle.POP_MARK: Machine.since_mark,
     pickle.NONE: lambda m: m.stack.append(None),
     pickle.NEWTRUE: lambda m: m.stack.append(True),
     pickle.NEWFALSE: lambda m: m.stack.append(False),
@@ -269,7 +276,7 @@ _EFFECTS: dict[bytes, Callable[[_Machine], object]] = {
     pickle.SETITEMS: lambda m: m.set_items(m.since_mark()),
     pickle.BINPUT: lambda m: m.remember(m.number(1)),
     pickle.LONG_BINPUT: lambda m: m.remember(m.number(4)),
-    pickle.BUILD: _Machine.build,
+    pickle.BUILD: lambda m: m.build(),
     pickle.BINPERSID: lambda m: m.stack.append(m.persistent(m.stack.pop())),
 }
 _ACTIONS = {code[0]: _pushing(make) for code, make in _VALUES.items()} | {
