@@ -5,16 +5,25 @@ CONDA := $(shell command -v micromamba || command -v conda)
 # PostgreSQL refuses root, and the user that it then runs as may not be let into this checkout.
 SERVERS ?= $(if $(filter 0,$(shell id -u)),/var/cache/ckptforge-tests,$(CURDIR)/.servers)
 
+QUICK := tests/service/recipe $(addprefix tests/workers/,tensors streaming engine/test_conversion.py \
+	$(addprefix readers/,test_folders.py test_torch_files.py deepspeed/test_base.py deepspeed/test_refusals.py) \
+	$(addprefix steps/,test_editing.py test_budgets.py test_blockdiag.py test_vocabulary.py lora/test_refusals.py))
+
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sweep bench format servers
+.PHONY: demo test quick lint sweep bench format servers
 
 demo: .venv/.runtime
 	@$(BIN)/python examples/demo.py
 
 test: lint servers
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --no-loadscope-reorder $(ARGS)
+
+# The conversion itself, with no server, browser, download or training framework.
+quick: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m 'not server and not hub and not gpu' $(QUICK) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

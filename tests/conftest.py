@@ -1,17 +1,18 @@
 import gc
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from ckptforge_workers.description.client import start_helper
-from tests.support.servers import DUMMY_AWS, MissingProgram, PostgreSQL, Redis, SeaweedFS, free_port
+from tests.support.servers import DUMMY_AWS, MissingProgram, PostgreSQL, Redis, free_port
 
 pytest.register_assert_rewrite("tests.support.checks")
 
 from tests.support.buckets import Prefix  # noqa: E402
 
-pytest_plugins = ["tests.support.places"]
+pytest_plugins = ["tests.support.places", "tests.support.sharing"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -26,6 +27,13 @@ gc.set_threshold(100_000)
 for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFORGE_"))]:
     del os.environ[name]
 os.environ.update(DUMMY_AWS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{free_port()}", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+def pytest_itemcollected(item):
+    if {"seaweedfs", "postgresql", "redis", "strict"} & set(item.fixturenames) or re.search(
+        r"\b(s3|bucket|postgresql)\b", item.name
+    ):
+        item.add_marker(pytest.mark.server)
 
 
 def pytest_configure(config):
@@ -47,12 +55,6 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
-
-
-@pytest.fixture(scope="session")
-def seaweedfs():
-    with SeaweedFS() as server:
-        yield server
 
 
 @pytest.fixture(scope="session")

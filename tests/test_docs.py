@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import tomllib
 
 import pytest
 import yaml
@@ -59,3 +60,10 @@ def test_every_step_setting_and_page_is_listed():
     settings = {name.upper() for name in Settings.model_fields} - {"WORKING_DIRECTORY"}
     assert [name for name in settings if name not in PAGES["deployment.md"].read_text()] == []
     assert [page for page in PAGES if f"docs/{page}" not in PAGES["README.md"].read_text()] == ["README.md"]
+
+
+def test_the_architecture_page_lists_the_layers_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    enforced = [layer for contract in contracts if contract.get("exhaustive") for layer in contract["layers"]]
+    rows = re.findall(r"^\| (`.*?`) \|", PAGES["architecture.md"].read_text(), re.MULTILINE)
+    assert [row.replace("`", "").replace(", ", " | ") for row in rows] == enforced

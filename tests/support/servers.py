@@ -69,10 +69,11 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix="ckptforge-"))
         self.process = None
 
-    def spawn(self, command, **options):
+    def spawn(self, command, wait=True, **options):
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder, **options)
-        wait_until(self._is_up, type(self).__name__)
+        if wait:
+            wait_until(self._is_up, type(self).__name__)
 
     def _is_up(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
@@ -118,9 +119,12 @@ class Redis(Server):
 
 
 class SeaweedFS(Server):
-    def __init__(self):
+    """Given `ports`, it stands for one that another process has started."""
+
+    def __init__(self, ports=None):
         super().__init__()
-        self.ports = {role: free_port(twin=10_000) for role in ("master", "volume", "filer", "s3")}
+        self._is_shared = ports is not None
+        self.ports = ports or {role: free_port(twin=10_000) for role in ("master", "volume", "filer", "s3")}
         self.url = f"http://127.0.0.1:{self.ports['s3']}"
         self.environment = {**DUMMY_AWS, "AWS_ENDPOINT_URL": self.url}
 
@@ -136,11 +140,19 @@ class SeaweedFS(Server):
             aws_secret_access_key=DUMMY_AWS["AWS_SECRET_ACCESS_KEY"],
             config=Config(signature_version="s3v4", retries={"total_max_attempts": 1}),
         )
+        if self._is_shared:
+            wait_until(self.answers, "SeaweedFS", ignoring=[Exception])
+        else:
+            self.launch()
+            wait_until(self._is_up, "SeaweedFS")
+
+    def launch(self):
         options = f"""-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -s3 -s3.port.iceberg=0
             -master.volumeSizeLimitMB=1024 -volume.max=100 -dir={self.folder}
             -filer.localSocket={self.folder}/f.sock -s3.localSocket={self.folder}/s.sock""".split()
         ports = [f"-{role}.port={port}" for role, port in self.ports.items()]
-        self.spawn([find_program("weed", "seaweedfs"), "server", *options, *ports], env={**os.environ, **DUMMY_AWS})
+        command = [find_program("weed", "seaweedfs"), "server", *options, *ports]
+        self.spawn(command, wait=False, env={**os.environ, **DUMMY_AWS})
 
     def answers(self):
         with suppress(self.client.exceptions.ClientError):

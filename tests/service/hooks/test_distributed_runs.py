@@ -1,4 +1,7 @@
-"""Two-process runs of the real frameworks, each saving three times and keeping one checkpoint."""
+"""Two-process runs of the real frameworks, each saving three times and keeping one checkpoint.
+
+They run on CPUs with gloo: ZeRO-3, PEFT, and Lightning's DDP.
+"""
 
 import json
 import os

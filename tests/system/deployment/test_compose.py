@@ -1,3 +1,5 @@
+"""The file is checked by `docker-compose config`. Then its commands and health checks run as plain processes."""
+
 import re
 import subprocess
 

@@ -1,4 +1,7 @@
-"""Checkpoints that DeepSpeed wrote, against the weights that its running engine held."""
+"""Checkpoints that DeepSpeed wrote, against the weights that its running engine held.
+
+They come from releases 0.14 and 0.20, trained on CPU in bf16 and float32. Lightning's folder is imitated.
+"""
 
 import json
 import shutil
