@@ -18,6 +18,12 @@ GGUF_FILE = "model.gguf"
 ACCELERATE_FOLDER = "pytorch_model_fsdp_0"
 DEEPSPEED_POINTERS = ("latest", "latest_universal")
 TRACKER = "latest_checkpointed_iteration.txt"  # in the folder of a run of Megatron or verl
+MEGATRON_RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,3}(_[0-9]{3,4}){0,2}")
+MEGATRON_RANK_FILE = "model_optim_rng.pt"
+MEGATRON_BACKEND = "metadata.json"
+MEGATRON_COMMON = "common.pt"
+BRIDGE_CONFIG = "run_config.yaml"  # where Megatron-Bridge records a run's options
+TRANSFORMER_CONFIG = "transformer_config.json"  # where verl does
 SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 
 # What a model needs beside its weights. Training state, adapters and code are not among them.
@@ -45,6 +51,7 @@ TRAINABLES = "non_lora_trainables"  # the stem of the file with what was trained
 # DeepSpeed's optimizer files are not among these: they hold the master weights.
 TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\.\w+")
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
+_SIGNPOSTS = (*DEEPSPEED_POINTERS, TRACKER, MEGATRON_BACKEND, BRIDGE_CONFIG, TRANSFORMER_CONFIG)
 _LEADS_A_READER = re.compile(r"\.metadata|.*\.index\.json|(.*\.)?ckptforge\.json|.*\.jinja", re.DOTALL)
 _LOOKED_FOR = re.compile(r"(?P<kind>diffusion_|adapter_|)(pytorch_)?model\.(?P<format>safetensors|bin)(\.index\.json)?")
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".gguf": "gguf"}
@@ -66,7 +73,7 @@ def describes_model(name: str) -> bool:
 
 def is_input(name: str) -> bool:
     """Whether a conversion may open it."""
-    is_signpost = name in (*DEEPSPEED_POINTERS, TRACKER) or bool(_LEADS_A_READER.fullmatch(name))
+    is_signpost = name in _SIGNPOSTS or bool(_LEADS_A_READER.fullmatch(name))
     return is_signpost or is_weights(name) or describes_model(name)
 
 

@@ -95,7 +95,7 @@ def test_a_lightning_checkpoint(tmp_path):
         ({"ds_version": "1", "mp_world_size": 2}, "incomplete_checkpoint"),
         ({"ds_version": "1", "num_experts": [4]}, "incomplete_checkpoint"),
         ({"ds_config": {"zero_optimization": {"stage": 2}}, "frozen_param_shapes": None}, "incomplete_checkpoint"),
-        ({"args": argparse.Namespace(tensor_model_parallel_size=2)}, "unsupported_feature"),
+        ({"args": argparse.Namespace(tensor_model_parallel_size=2)}, "incomplete_checkpoint"),
     ],
 )
 def test_one_ranks_file_is_refused_under_any_name(tmp_path, marks, code):

@@ -12,6 +12,7 @@ from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.readers.base import with_base
 from ckptforge_workers.readers.dcp.reader import read_accelerate, read_dcp
 from ckptforge_workers.readers.deepspeed.reader import read_deepspeed
+from ckptforge_workers.readers.megatron.reader import read_megatron
 from ckptforge_workers.readers.parts import refuse_broken_links, refuse_unfinished
 from ckptforge_workers.readers.runs import choose_save, is_tracked, run_in
 from ckptforge_workers.readers.side_files import find_lineage, find_side_files
@@ -19,7 +20,7 @@ from ckptforge_workers.readers.translation import translated
 from ckptforge_workers.readers.weight_files import read_file, read_folder
 
 # The first that knows a folder reads it; the others return None. `Origin.folders` may say where side files are.
-READERS = (read_deepspeed, read_dcp, read_folder, read_accelerate)
+READERS = (read_deepspeed, read_megatron, read_dcp, read_folder, read_accelerate)
 
 
 def open_source(

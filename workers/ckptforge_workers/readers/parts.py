@@ -44,7 +44,7 @@ def refuse_saved_part(file: File, root: Any, source: Source) -> None:
         return
     arguments = getattr(root.get("args"), "state", None)  # Megatron's
     if any(_above(arguments, f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline", "expert")):
-        raise _part("unsupported_feature", file, _JOIN_FIRST)
+        raise _part("incomplete_checkpoint", file, _GIVE_FOLDER)
     if "ds_version" not in root and "ds_config" not in root:
         return
     config = root.get("ds_config")

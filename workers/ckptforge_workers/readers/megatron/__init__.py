@@ -1,0 +1,1 @@
+"""Megatron-Core checkpoints, as Megatron-LM, Megatron-Bridge and verl save them."""
