@@ -12,12 +12,15 @@ QUICK := tests/service/recipe $(addprefix tests/workers/,tensors streaming engin
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint sweep bench format servers
+.PHONY: demo test suite quick lint sweep bench format servers
 
 demo: .venv/.runtime
 	@$(BIN)/python examples/demo.py
 
-test: lint servers
+test: .venv/.dev servers
+	@$(MAKE) --no-print-directory --jobs 2 lint suite
+
+suite: .venv/.dev
 	$(BIN)/pytest --numprocesses 4 --no-loadscope-reorder $(ARGS)
 
 # The conversion itself, with no server, browser, download or training framework.

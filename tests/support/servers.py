@@ -51,14 +51,14 @@ def free_port(twin=0):
 
 
 def wait_until(condition, what, seconds=60, ignoring=()):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while True:
         with suppress(*ignoring):
             if result := condition():
                 return result
-        if time.monotonic() > deadline:
+        if time.monotonic() > started + seconds:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.05)
+        time.sleep(min(0.3, 0.05 + (time.monotonic() - started) / 10))  # asking costs the CPU that is waited for
 
 
 class Server:

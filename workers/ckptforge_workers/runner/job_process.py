@@ -60,7 +60,8 @@ def _convert(line: "_Line", assignment: Assignment) -> Ending:
     if lease.dry_run:
         return Ending(plan(prepare(recipe, options)).model_dump(mode="json"))
     result = convert(recipe, options).model_dump(mode="json")
-    return Ending(result, unclean=_may_hold_marker(Target(lease.recipe["output"]["uri"], settings.storage())))
+    storage.patience.end()
+    return Ending(result, unclean=_may_hold_marker(Target(lease.recipe["output"]["uri"], storage)))
 
 
 def _may_hold_marker(target: Target) -> bool:
