@@ -46,8 +46,8 @@ format: .venv/.dev
 
 servers:
 ifneq ($(CONDA),)
-	@umask 022; test -x $(SERVERS)/bin/socat || $(CONDA) create --quiet --yes --prefix $(SERVERS) \
-		--override-channels --channel conda-forge redis-server seaweedfs postgresql docker-compose socat
+	@umask 022; test -x $(SERVERS)/bin/llama-debug || $(CONDA) create --quiet --yes --prefix $(SERVERS) \
+		--override-channels --channel conda-forge redis-server seaweedfs postgresql docker-compose socat 'llama.cpp=*=cpu*'
 	@test .servers -ef $(SERVERS) || { rm -rf .servers && ln -s $(SERVERS) .servers; }
 endif
 

@@ -61,6 +61,10 @@ class Checkpoint:
         """config.json, for reading; empty when there is none. To change it, use `json` and `with_json`."""
         return self.json(CONFIG) or {}
 
+    def read(self, name: str) -> bytes:
+        file = self.files[name]
+        return file.read_all() if isinstance(file, File) else file
+
     def json(self, name: str) -> Json | None:
         """A side file, parsed afresh, so that the caller may edit it."""
         file = self.files.get(name)

@@ -18,6 +18,7 @@ Allowance = Literal[
     "other_base",
     "other_config",
     "other_rank",
+    "other_tokens",
     "partial_adapter",
     "stale_settings",
     "unknown_lora_variant",

@@ -106,6 +106,5 @@ def _require_used(view: View, intentions: Intentions, findings: Findings) -> lis
         message = f"{view.model.class_name}, as the config describes it, would run without {listing(within, 4)}."
         findings.refuse("unused_tensors", f"{message} Correct the config with set_config, or `drop` them.")
     if spare:
-        text = f"Written, though {view.model.class_name} has no use for them: {listing(spare, 4)}."
-        findings.warn("spare_tensors", text)
+        findings.warn("spare_tensors", f"{view.model.class_name} has no use for {listing(spare, 4)}.")
     return within + spare

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from ckptforge.schemas.manifest import ModelSummary, StepReport
 from ckptforge.schemas.messages import group_by_layer
 from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.tensors import dtype_name
+from ckptforge_workers.quantization.encoding import Encoded
+from ckptforge_workers.tensors import LazyTensor, dtype_name
 
 _MOST_LABELS = 200
 _MOST_MODULES = 24
@@ -43,7 +44,7 @@ def summarize(checkpoint: Checkpoint) -> ModelSummary:
     by_dtype: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     for tensor, name in first_names.items():
-        by_dtype[dtype_name(tensor.dtype)] += tensor.nbytes
+        by_dtype[_type_name(tensor)] += tensor.nbytes
         modules[name.removesuffix(".weight").removesuffix(".bias")] += tensor.nbytes
     groups = group_by_layer(modules).items()
     by_module = Counter({label: sum(modules[name] for name in members) for label, members in groups})
@@ -52,7 +53,11 @@ def summarize(checkpoint: Checkpoint) -> ModelSummary:
         largest["(others)"] = rest
     return ModelSummary(
         tensors=len(checkpoint.tensors),
-        parameters=sum(tensor.numel for tensor in first_names),
+        parameters=sum(tensor.parameters if isinstance(tensor, Encoded) else tensor.numel for tensor in first_names),
         bytes_by_dtype=dict(by_dtype.most_common()),
         bytes_by_module=largest,
     )
+
+
+def _type_name(tensor: LazyTensor) -> str:
+    return tensor.scheme if isinstance(tensor, Encoded) and not tensor.is_float else dtype_name(tensor.dtype)

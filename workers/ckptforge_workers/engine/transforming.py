@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ckptforge import limits
@@ -36,9 +37,10 @@ class Transformed:
         strict = "finite" in recipe.verify
         self.findings = Findings([code for code in recipe.allow if not (strict and code == "non_finite")])
         self._steps: list[tuple[str, StepContext, StepReport]] = []
-        self._dtype = BY_NAME[recipe.output.dtype] if recipe.output.dtype else None
+        dtype = "float32" if recipe.output.quantization else recipe.output.dtype  # so that values are rounded once
+        self._dtype = BY_NAME[dtype] if dtype else None
         writer = WRITERS[recipe.output.format]
-        intentions = Intentions() if as_folder and not writer.part else None
+        intentions = Intentions() if writer.translate or (as_folder and not writer.part) else None
         checkpoint = self._open(recipe.source, adapter_will_do=bool(writer.part))
         self._origin = checkpoint.origin
         checkpoint = self._after_steps(checkpoint, intentions)
@@ -49,7 +51,12 @@ class Transformed:
         view, self._check = pass_gate(checkpoint, intentions, self.findings) if intentions else unchecked
         self.leeway = Leeway() if strict else leeway_of(view)
         self._left_out = [] if writer.stores_ties else tied_again(view)
-        self.checkpoint = with_output_dtype(view.checkpoint.without(self._left_out), self._dtype)
+        if writer.translate:
+            view = replace(view, checkpoint=with_output_dtype(view.checkpoint, self._dtype))
+            self.checkpoint = writer.translate(view, recipe.output, self.findings)
+            self._left_out += view.leftover
+        else:
+            self.checkpoint = with_output_dtype(view.checkpoint.without(self._left_out), self._dtype)
 
     def _after_steps(self, checkpoint: Checkpoint, intentions: Intentions | None) -> Checkpoint:
         if intentions and self._recipe.source.trainable_only:

@@ -35,7 +35,7 @@ class Encoded(Blockwise):
     """
 
     def __init__(self, name: str, weight: LazyTensor, scheme: str, kernel: Kernel, block: int, codes: Layout) -> None:
-        self.scheme = scheme
+        self.scheme, self.parameters = scheme, weight.numel
         self._name, self._weight, self._kernel, self._block = name, weight, kernel, block
         # Fixed tiles keep the figures the same however reads are cut.
         self._tile_blocks = _blocks_in_a_tile(weight, block)

@@ -7,9 +7,11 @@ from ckptforge import limits
 from ckptforge.recipe.output import Output
 from ckptforge.storage.file_names import single_file_of
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.streaming.files import OutputFile
 from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.writers.gguf import gguf_weights, translate
 from ckptforge_workers.writers.peft_adapter import adapter_weights, only_adapter
 from ckptforge_workers.writers.safetensors_files import safetensors_file, safetensors_weights
 from ckptforge_workers.writers.side_files import side_files
@@ -21,12 +23,15 @@ class Format(NamedTuple):
     as_file: Callable[[str, Mapping[str, LazyTensor]], OutputFile] | None = None
     part: Callable[[Checkpoint, Output, Findings], Checkpoint] | None = None  # where it holds no whole model
     stores_ties: bool = True
+    # Where one file holds all that a loader needs, in terms of its own. Such a file passes the gate, as a folder does.
+    translate: Callable[[View, Output, Findings], Checkpoint] | None = None
 
 
 WRITERS = {
     "safetensors": Format(safetensors_weights, safetensors_file, stores_ties=False),
     "torch": Format(torch_weights, torch_file),
     "peft": Format(adapter_weights, part=only_adapter),
+    "gguf": Format(gguf_weights, stores_ties=False, translate=translate),
 }
 
 
@@ -35,6 +40,7 @@ def lay_out(checkpoint: Checkpoint, output: Output, tag: str | None, findings: F
     if writer.as_file and (name := single_file_of(output.uri)):
         files = [writer.as_file(name, checkpoint.tensors)]
     else:
-        files = writer.in_folder(checkpoint, output, tag) + side_files(checkpoint, output.copy_code, findings)
+        files = writer.in_folder(checkpoint, output, tag)
+        files += [] if writer.translate else side_files(checkpoint, output.copy_code, findings)
     limits.require_within(sum(file.size for file in files), limits.OUTPUT_BYTES, "The output's size in bytes")
     return files
