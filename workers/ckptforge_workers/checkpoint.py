@@ -37,6 +37,7 @@ class Origin:
     metadata: Mapping[str, Any] = field(default_factory=dict)  # of a safetensors file
     findings: tuple[Finding, ...] = ()
     unsaved: tuple[str, ...] = ()  # tensors that it names without values, which the base must have
+    adapter_config: File | None = None  # where a trainer keeps its LoRA settings, if not beside the weights
     # Gives the tensors transformers' names and layout, once there is a config: the checkpoint's own or its base's.
     translate: "Callable[[Checkpoint], Checkpoint] | None" = None
 

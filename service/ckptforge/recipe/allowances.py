@@ -20,6 +20,7 @@ Allowance = Literal[
     "other_rank",
     "other_tokens",
     "partial_adapter",
+    "ranks_differ",
     "stale_settings",
     "unknown_lora_variant",
     "unknown_weights",

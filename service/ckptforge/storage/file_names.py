@@ -24,6 +24,12 @@ MEGATRON_BACKEND = "metadata.json"
 MEGATRON_COMMON = "common.pt"
 BRIDGE_CONFIG = "run_config.yaml"  # where Megatron-Bridge records a run's options
 TRANSFORMER_CONFIG = "transformer_config.json"  # where verl does
+FSDP_CONFIG, LORA_TRAIN_META = "fsdp_config.json", "lora_train_meta.json"  # verl's
+META_PARAMS = "params.json"
+# One rank's share of a model, as verl, Meta and torch's HuggingFaceStorageWriter name it.
+VERL_RANK = re.compile(r"model_world_size_(?P<world>[0-9]{1,6})_rank_[0-9]{1,6}\.pt")
+CONSOLIDATED = re.compile(r"consolidated\.(?P<rank>[0-9]{2})\.pth")
+RANK_SAFETENSORS = re.compile(r"shard-(?P<rank>[0-9]+)-model-[0-9]+-(?P<count>of-[0-9]+)\.safetensors")
 SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 
 # What a model needs beside its weights. Training state, adapters and code are not among them.
@@ -51,7 +57,8 @@ TRAINABLES = "non_lora_trainables"  # the stem of the file with what was trained
 # DeepSpeed's optimizer files are not among these: they hold the master weights.
 TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\.\w+")
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
-_SIGNPOSTS = (*DEEPSPEED_POINTERS, TRACKER, MEGATRON_BACKEND, BRIDGE_CONFIG, TRANSFORMER_CONFIG)
+_SIGNPOSTS = {*DEEPSPEED_POINTERS, TRACKER, MEGATRON_BACKEND, BRIDGE_CONFIG, TRANSFORMER_CONFIG}
+_SIGNPOSTS |= {FSDP_CONFIG, LORA_TRAIN_META, META_PARAMS}
 _LEADS_A_READER = re.compile(r"\.metadata|.*\.index\.json|(.*\.)?ckptforge\.json|.*\.jinja", re.DOTALL)
 _LOOKED_FOR = re.compile(r"(?P<kind>diffusion_|adapter_|)(pytorch_)?model\.(?P<format>safetensors|bin)(\.index\.json)?")
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".gguf": "gguf"}

@@ -83,8 +83,10 @@ def test_training_state_and_finder_litter_are_not_weights(tmp_path):
 @pytest.mark.parametrize(
     ("name", "code"),
     [
-        ("consolidated.00.pth", "unsupported_feature"),
-        ("shard-00001-model-00001-of-00001.safetensors", "unsupported_feature"),
+        ("consolidated.00.pth", "incomplete_checkpoint"),
+        ("shard-00001-model-00001-of-00001.safetensors", "incomplete_checkpoint"),
+        ("model_world_size_2_rank_0.pt", "incomplete_checkpoint"),
+        ("pytorch_model_fsdp_rank0.bin", "unsupported_feature"),
         ("__0_0.distcp", "incomplete_checkpoint"),
         ("layer_01-model_states.pt", "incomplete_checkpoint"),
     ],

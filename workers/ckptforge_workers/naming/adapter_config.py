@@ -83,7 +83,7 @@ def find_adapter_config(origin: Origin, adapter_name: str | None) -> File | None
         outer.folder(adapter_name) for outer in origin.folders if adapter_name and adapter_name in outer.folder_names
     ]
     own = (folder.file(ADAPTER_CONFIG) for folder in inner if folder)
-    return next(filter(None, own), None) or origin.beside(ADAPTER_CONFIG)
+    return next(filter(None, own), None) or origin.beside(ADAPTER_CONFIG) or origin.adapter_config
 
 
 def is_listed(name: str, suffixes: Iterable[str]) -> bool:

@@ -9,33 +9,46 @@ from ckptforge.publication.records import require_no_commit
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
-from ckptforge.storage.file_names import DEEPSPEED_POINTERS, SHARD, manifest_name, marker_name
+from ckptforge.storage.file_names import (
+    CONSOLIDATED,
+    DEEPSPEED_POINTERS,
+    RANK_SAFETENSORS,
+    SHARD,
+    VERL_RANK,
+    manifest_name,
+    marker_name,
+)
 from ckptforge_workers.readers.sniffing import is_checkpoint
 
 _GIVE_FOLDER = "Give the folder that holds all of them as the source"
 _JOIN_FIRST = "Join the parts with the tool that saved them, then convert the result"
-# The pattern of a part's name, and the error for it.
-_PART_NAMES = {
-    r"shard-\d+-model-\d+-of-\d+\.safetensors": ("unsupported_feature", _JOIN_FIRST),
-    r"__\d+_\d+\.distcp|.*_optim_states\.pt|layer_\d+.*model_states\.pt": ("incomplete_checkpoint", _GIVE_FOLDER),
-    r"zero_pp_rank_\d+_mp_rank_\d+_model_states\.pt": ("incomplete_checkpoint", _GIVE_FOLDER),
-    r"consolidated\.(?!00)\d\d\.pth|pytorch_model_fsdp(_\d+)?_rank\d+\.bin": ("unsupported_feature", _JOIN_FIRST),
-}
+_ONE_RANKS = re.compile(
+    r"__\d+_\d+\.distcp|.*_optim_states\.pt|(layer_\d+.*|zero_pp_rank_\d+_mp_rank_\d+_)model_states\.pt"
+    r"|(optim|extra_state)_world_size_\d+_rank_\d+\.pt"
+)
+_ONE_OF_ACCELERATES = re.compile(r"pytorch_model_fsdp(_\d+)?_rank\d+\.bin")
 
 
 def refuse_part(file: File, folder: Folder | None) -> None:
     """By its name, and those of its neighbours."""
-    for pattern, (code, advice) in _PART_NAMES.items():
-        if re.fullmatch(pattern, file.name):
-            raise _part(code, file, advice)
+    if _is_one_ranks(file.name, folder.file_names if folder else []):
+        raise _part("incomplete_checkpoint", file, _GIVE_FOLDER)
+    if _ONE_OF_ACCELERATES.fullmatch(file.name):
+        raise _part("unsupported_feature", file, _JOIN_FIRST)
     if file.name in (".metadata", *DEEPSPEED_POINTERS) and not is_checkpoint(file):
         raise _part("unsupported_format", file, _GIVE_FOLDER)
     shard = SHARD.fullmatch(file.name)
     if shard and (int(shard["number"]), int(shard["count"])) != (1, 1):
         message = f"{file.uri} is one shard of {int(shard['count'])}, so it holds only part of a model."
         raise ConversionError("incomplete_checkpoint", f"{message} {_GIVE_FOLDER}.")
-    if folder and file.name == "consolidated.00.pth" and "consolidated.01.pth" in folder.file_names:
-        raise _part("unsupported_feature", file, _JOIN_FIRST)
+
+
+def _is_one_ranks(name: str, neighbours: list[str]) -> bool:
+    if found := VERL_RANK.fullmatch(name):
+        return int(found["world"]) > 1
+    if found := CONSOLIDATED.fullmatch(name):
+        return int(found["rank"]) > 0 or len(list(filter(CONSOLIDATED.fullmatch, neighbours))) > 1
+    return bool(_ONE_RANKS.fullmatch(name) or RANK_SAFETENSORS.fullmatch(name))
 
 
 def refuse_saved_part(file: File, root: Any, source: Source) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
+from ckptforge.recipe.source import Source
 from ckptforge.schemas.messages import listing
 from ckptforge_workers.findings import Finding
 from ckptforge_workers.readers.torch_save.pickles import Stub
@@ -63,6 +64,13 @@ def bind_tensors(saved: TorchFile, entries: dict[Any, Any]) -> tuple[dict[str, L
     found = StateDict(TOP_LEVEL)
     _Search(saved.file.uri).collect(entries, "", found, 0)
     return {name: saved.tensor(ref) for name, ref in found.refs.items()}, found.skipped
+
+
+def refuse_key(source: Source, where: str) -> None:
+    """For a format that is one flat state dict."""
+    if source.key not in (None, TOP_LEVEL):
+        message = f"{where} has no key {source.key!r}: it is flat. Use `keep` and `strip_prefix` steps."
+        raise ConversionError("tensor_not_found", message)
 
 
 def _default_key(root: Any, candidates: dict[str, Any], likely: list[str], where: str) -> str:

@@ -24,7 +24,7 @@ from ckptforge_workers.readers import parts, shards
 from ckptforge_workers.readers.runs import saves_in
 from ckptforge_workers.readers.safetensors_file import read_safetensors
 from ckptforge_workers.readers.sniffing import is_checkpoint, sniff
-from ckptforge_workers.readers.state_dicts import TOP_LEVEL, find_state_dict
+from ckptforge_workers.readers.state_dicts import TOP_LEVEL, find_state_dict, refuse_key
 from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 
 _NOT_WEIGHTS = re.compile(rf"\..*|.*\.(json|txt|md|py|ya?ml|log|zip|npz)|{TRAINING_STATE.pattern}")
@@ -49,8 +49,6 @@ def read_folder(folder: Folder, source: Source) -> Checkpoint | None:
     names = _weight_names(folder)
     if len(names) > 1 or (names and SHARD.fullmatch(names[0])):
         if family := shards.numbered_family(names):
-            if names[0].startswith("shard-"):
-                parts.refuse_part(folder.storage.open(folder.listing.files[names[0]]), folder)
             return shards.read_numbered(folder, family, partial(_read_tensors, source))
         message = f"{folder.uri} holds several weight files: {listing(names)}. Give one of them as the source."
         raise ConversionError("ambiguous_input", message)
@@ -82,9 +80,7 @@ def _unusually_named(folder: Folder) -> list[str]:
 def _read_tensors(source: Source, file: File) -> Checkpoint:
     kind = sniff(file)
     if kind == "safetensors":
-        if source.key not in (None, TOP_LEVEL):
-            message = f"{file.uri} has no key {source.key!r}: safetensors is flat. Use `keep` and `strip_prefix` steps."
-            raise ConversionError("tensor_not_found", message)
+        refuse_key(source, file.uri)
         tensors, metadata = read_safetensors(file)
         return Checkpoint(tensors, Origin(source, "safetensors", metadata=metadata), as_saved=True)
     saved = TorchFile(file, kind)

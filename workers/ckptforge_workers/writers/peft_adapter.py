@@ -92,6 +92,8 @@ def _config(
         config = AdapterConfig.parse(document, file.uri)
         if output.alpha not in (None, config.lora_alpha):
             raise ConversionError("invalid_recipe", f"The output's `alpha` contradicts {file.uri}. Leave it out.")
+        if file.name != ADAPTER_CONFIG and config.lora_alpha is not None:  # a trainer's note of a few settings
+            document = _described(parts, config.lora_alpha) | document
         return document, config
     missing = f"No {ADAPTER_CONFIG} is beside the checkpoint"
     if output.alpha is None:

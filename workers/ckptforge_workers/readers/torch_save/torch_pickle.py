@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,6 +46,14 @@ class TensorRef:
     strides: Shape
 
 
+class Distributed(NamedTuple):
+    """One rank's share of a DTensor or a ShardedTensor, as it was pickled."""
+
+    is_dtensor: bool
+    arguments: Any  # the class, the dtype, the whole shape, and so on
+    state: Any
+
+
 def load_torch_pickle(
     data: bytes, where: str, start: int = 0, on_storage: Callable[[StorageRef], object] | None = None
 ) -> tuple[Any, int]:
@@ -65,6 +73,10 @@ def why_unreadable(value: Any) -> str | None:
     if value.name == _UNREADABLE:
         return value.args[0] if value.args and isinstance(value.args[0], str) else _UNKNOWN_KIND
     return _UNKNOWN_KIND if value.name.startswith("torch._utils._rebuild") else None
+
+
+def as_distributed(value: Any) -> Distributed | None:
+    return value.state if isinstance(value, Stub) and isinstance(value.state, Distributed) else None
 
 
 def as_dtype(value: Any) -> torch.dtype | None:
@@ -142,16 +154,18 @@ def _tensor_from_device(tensor: Any, dtype: Any, *_: Any) -> Any:
 
 def _subclass(kind: Any, *_: Any) -> Stub:
     name = kind.name if isinstance(kind, Global) else "subclass"
-    if name.endswith((".DTensor", ".ShardedTensor")):
-        return _unreadable("one rank's part of a distributed tensor. Save with torch.distributed.checkpoint")
     return _unreadable(f"a {name}, whose bytes may not be its values. Save it as a plain tensor")
 
 
-def _tensor_with_attributes(function: Any, kind: Any, args: Any, _state: Any) -> Any:
+def _tensor_with_attributes(function: Any, kind: Any, args: Any, state: Any) -> Any:
     """Subclasses can change what the bytes mean, as quantized parameters do."""
     plain = isinstance(kind, Global) and kind.name in ("torch.Tensor", "torch.nn.parameter.Parameter")
     if plain and function.name.startswith("torch._utils.") and len(args) <= MOST_ARGUMENTS:
         return BUILDERS[function.name](*args) if function.name in BUILDERS else _unreadable(_UNKNOWN_KIND)
+    if isinstance(kind, Global) and kind.name.endswith((".DTensor", ".ShardedTensor")):
+        advice = "Save with torch.distributed.checkpoint; of a verl run, give the folder"
+        why = f"one rank's part of a distributed tensor. {advice}"
+        return Stub(_UNREADABLE, (why,), Distributed(kind.name.endswith(".DTensor"), args, state))
     return _subclass(kind)
 
 

@@ -1,0 +1,1 @@
+"""Meta's names and layout for Llama, which torchtitan has too."""
