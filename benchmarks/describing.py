@@ -33,7 +33,7 @@ def measure(inputs, runs, device, start_service):
 
     table = []
     for name, source in (("The tiny example", EXAMPLE), (f"DeepSeek-V3's {count:,} tensors, narrowed", many)):
-        with _helpers_peak() as peaks:
+        with helpers_peak() as peaks:
             new = median([convert(source, False) for _ in range(runs)])
         known = median([convert(source, True) for _ in range(runs)])
         met = against(max(new.peak_memory, *peaks) < 512 * MIB, "512 MiB")
@@ -62,7 +62,7 @@ def _many_tensors(folder):
 
 
 @contextmanager
-def _helpers_peak():
+def helpers_peak():
     peaks, done = [0], threading.Event()
 
     def watch():

@@ -32,6 +32,9 @@ class Inputs:
             lambda draft: self._run([({}, ["tests.support.synthetic_zero", draft, *options])]),
         )
 
+    def generated_megatron(self, format):
+        return self._made(f"megatron-{format}", lambda draft: self._run([({}, ["benchmarks.megatron", draft, format])]))
+
     def _made(self, name, make):
         path, draft = self.folder / name, self.folder / f"{name}.draft"
         if not path.exists():
