@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from ckptforge import Recipe
 from ckptforge.storage.folder import FolderStore
 from ckptforge_workers import convert, load
-from ckptforge_workers.cli.staging import _files_of
+from ckptforge_workers.cli.staging import StagedInputs
 from ckptforge_workers.engine.inspection import inspect_source
 from tests.support.checks import assert_identical, read_model, save_model
 from tests.support.synthetic_megatron import Run, random_weights
@@ -31,14 +30,14 @@ def test_what_megatron_saved_gives_the_logits_that_megatron_gave(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_what_is_staged_is_enough(name, tmp_path):
+def test_what_is_staged_gives_the_same_model(name, bucket):
     source = {"uri": str(FIXTURES / name / "run"), "base": str(FIXTURES / name)}
-    for path in _files_of(Recipe.parse({"source": source}).source, is_base=False):
-        copy = tmp_path / path.relative_to(FIXTURES / name)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, copy)
-    whole, staged = inspect_source(source), inspect_source(source | {"uri": str(tmp_path / "run")})
-    assert (staged.facts, staged.tensors) == (whole.facts, whole.tensors)
+    staged = StagedInputs(Recipe.parse({"source": source}), bucket.uri, None)
+    with staged.uploaded():
+        copy = staged.recipe.source.model_dump(mode="json")
+    assert copy["uri"].startswith("s3://")
+    assert inspect_source(copy).facts == inspect_source(source).facts
+    assert_identical(load(copy), load(source))
 
 
 def test_inspect_needs_no_config_to_show_the_parallel_sizes_and_the_step():
@@ -116,6 +115,11 @@ def test_a_tie_follows_the_run_and_not_the_config(tmp_path):
     convert({"source": source, "output": tmp_path / "out"})
     expected = run.weights | {"lm_head.weight": run.weights["model.embed_tokens.weight"]}
     assert_identical(read_model(tmp_path / "out"), expected)
+
+
+def test_a_head_of_its_own_is_kept_whatever_the_options_say(tmp_path):
+    run = run_of("mistral", pipeline=2, options={"untie_embeddings_and_output_weights": False})
+    assert_loads_as(run, run.save_rank_files(tmp_path / "release"))
 
 
 def test_a_config_in_the_runs_folder_is_used(tmp_path):

@@ -122,7 +122,8 @@ def test_a_config_that_means_another_model_must_be_allowed(tmp_path, option, wor
     source = source_of(tmp_path, "mixtral", options=option)
     with refused("ambiguous_input", words, allowance):
         load(source)
-    assert_identical(load(source, allow=[allowance]), weights_of("mixtral"))
+    with pytest.warns(UserWarning, match=allowance):
+        assert_identical(load(source, allow=[allowance]), weights_of("mixtral"))
 
 
 @pytest.mark.parametrize(

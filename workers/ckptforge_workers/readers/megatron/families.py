@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
-from ckptforge_workers.description.meaning import with_defaults
 from ckptforge_workers.description.sections import as_count
+from ckptforge_workers.readers.decoders import Decoder
 
 DENSE_LAYERS = ("gate_proj", "up_proj", "down_proj")
 
@@ -28,26 +28,14 @@ FAMILIES = {
 }
 
 
-class Architecture:
-    """The model that a config asks for."""
+class Architecture(Decoder):
+    """A decoder of one of the families."""
 
     def __init__(self, config: Mapping[str, Any], where: str) -> None:
         model_type = str(config.get("model_type"))[:100]
         if model_type not in FAMILIES:
             message = f"The config for {where} is of a {model_type}. From Megatron, ckptforge converts"
             raise ConversionError("unsupported_feature", f"{message} {listing(FAMILIES)}. Use Megatron-Bridge.")
+        super().__init__(config, where)
         self.family = FAMILIES[model_type]
-        self.fields = with_defaults(config)
-        self._where = where
-        self.layers = self._count("num_hidden_layers")
-        self.width = self._count("hidden_size")
-        self.tokens = self._count("vocab_size")
-        self.heads = self._count("num_attention_heads")
-        self.groups = self._count("num_key_value_heads", self.heads)
-        self.head_size = self._count("head_dim", self.width // self.heads)
         self.experts = as_count(self.fields.get("num_local_experts") or self.fields.get("num_experts"))
-
-    def _count(self, name: str, default: int | None = None) -> int:
-        if count := as_count(self.fields.get(name) or default):
-            return count
-        raise ConversionError("corrupt_checkpoint", f"The config for {self._where} has no valid {name}. Correct it.")

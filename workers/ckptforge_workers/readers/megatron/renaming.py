@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from ckptforge.errors import ConversionError
 from ckptforge_workers.findings import Finding, doubt
+from ckptforge_workers.readers.decoders import in_rotary_halves, split_qkv
 from ckptforge_workers.readers.megatron.families import DENSE_LAYERS, Architecture
 from ckptforge_workers.readers.megatron.names import EMBEDDING, FINAL_NORM, GATE, HEAD, UP, Piece, Save, is_value_head
-from ckptforge_workers.tensors import LazyTensor, concat, map_rows, narrow, reshape, strided
+from ckptforge_workers.readers.samples import same_values
+from ckptforge_workers.tensors import LazyTensor, map_rows, narrow
 
 _EMBEDDING, _HEAD, _VALUE_HEAD = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 _OUTSIDE_LAYERS = {EMBEDDING: _EMBEDDING, FINAL_NORM: "model.norm.weight", HEAD: _HEAD}
@@ -33,16 +35,16 @@ class Renamed:
                 if name in self.tensors:
                     raise ConversionError("corrupt_checkpoint", f"{self._where} holds two tensors that are {name}.")
                 self.tensors[name] = self._with_usual_meaning(name, tensor)
-        self._settle_head()
         self._cut_padding()
+        self._settle_head()
 
     def _require_plain(self, piece: Piece) -> None:
         tensor = piece.tensor
         if not tensor.is_float or tensor.dtype.itemsize == 1:
-            message = f"{piece.role} in {self._where} is quantized, and its scales are Transformer Engine's own."
+            message = f"{piece.name} in {self._where} is quantized, and its scales are Transformer Engine's own."
             raise ConversionError("unsupported_feature", f"{message} Save it with --ckpt-format torch_dist.")
         if not tensor.numel or tensor.ndim not in (1, 2):
-            raise self._misfit(piece.role, tensor, "a matrix or a vector")
+            raise self._misfit(piece.name, tensor, "a matrix or a vector")
 
     def _named(self, piece: Piece) -> Iterator[tuple[str, LazyTensor]]:
         if piece.layer is None:
@@ -53,8 +55,9 @@ class Renamed:
         if module in _MODULES:
             yield f"{layer}.{_MODULES[module]}.{kind}", piece.tensor
         elif module == "self_attention.linear_qkv":
-            for projection, tensor in self._projections(piece):
-                yield f"{layer}.self_attn.{projection}.{kind}", tensor
+            self._require_heads(piece)
+            for letter, tensor in zip("qkv", split_qkv(piece.tensor, self._model), strict=True):
+                yield f"{layer}.self_attn.{letter}_proj.{kind}", tensor
         elif module == "mlp.router":
             yield f"{layer}.{family.sparse_block}.gate.{kind}", piece.tensor
         else:
@@ -64,42 +67,32 @@ class Renamed:
             projection = {GATE: gate, UP: up}.get(kind[-2:], down)
             yield f"{layer}.{owner}.{projection}.{kind.partition('_')[0]}", piece.tensor
 
-    def _projections(self, piece: Piece) -> Iterator[tuple[str, LazyTensor]]:
-        """Group after group: its queries, its key, its value."""
-        model, fused = self._model, piece.tensor
-        queries = model.heads // model.groups * model.head_size
-        group = queries + 2 * model.head_size
-        if fused.shape[0] != model.groups * group:
+    def _require_heads(self, fused: Piece) -> None:
+        model = self._model
+        if fused.tensor.shape[0] != (model.heads + 2 * model.groups) * model.head_size:
             heads = f"{model.heads} attention heads and {model.groups} key-value heads of size {model.head_size}"
-            raise self._misfit(piece.role, fused, f"the config's {heads}")
-        first = 0
-        for name, rows in (("q_proj", queries), ("k_proj", model.head_size), ("v_proj", model.head_size)):
-            yield name, concat([narrow(fused, 0, start + first, rows) for start in range(0, fused.shape[0], group)])
-            first += rows
+            raise self._misfit(fused.name, fused.tensor, f"the config's {heads}")
 
     def _with_usual_meaning(self, name: str, tensor: LazyTensor) -> LazyTensor:
         module = name.split(".")[-2]
         if module in _ROTATED and self._options.get("rotary_interleaved"):
-            tensor = self._in_rotary_halves(name, tensor)
+            size = self._model.head_size
+            if size % 2 or tensor.shape[0] % size:
+                raise self._misfit(name, tensor, f"heads of size {size}")
+            tensor = in_rotary_halves(tensor, size)
         if module.endswith("norm") and self._options.get("layernorm_zero_centered_gamma"):
             tensor = map_rows(lambda _, values: values + 1, [tensor], rows=1)
         return tensor
 
-    def _in_rotary_halves(self, name: str, tensor: LazyTensor) -> LazyTensor:
-        """Each head's even rows, then its odd rows."""
-        size, width = self._model.head_size, tensor.numel // tensor.shape[0]
-        if size % 2 or tensor.shape[0] % size:
-            raise self._misfit(name, tensor, f"heads of size {size}")
-        shape = (tensor.shape[0] // size, 2, size // 2, width)
-        return reshape(strided(tensor, 0, shape, (size * width, width, 2 * width, 1)), tensor.shape)
-
     def _settle_head(self) -> None:
         tensors, is_tied = self.tensors, self._options.ties_head
-        if _HEAD in tensors and is_value_head(tensors[_HEAD]):
+        embedding, head = tensors.get(_EMBEDDING), tensors.get(_HEAD)
+        if head and is_value_head(head):
             tensors[_VALUE_HEAD] = tensors.pop(_HEAD)
-        elif is_tied and _EMBEDDING in tensors:  # a last stage's own copy is kept equal to it
-            tensors[_HEAD] = tensors[_EMBEDDING]
-        elif is_tied is False and _HEAD not in tensors:
+        # A last stage keeps a copy of a tied head. It is looked at, since not every trainer heeds the option.
+        elif is_tied and embedding and (head is None or same_values(embedding, head)):
+            tensors[_HEAD] = embedding
+        elif is_tied is False and head is None:
             raise ConversionError("incomplete_checkpoint", f"{self._where} lacks {HEAD}, which the run did not tie.")
 
     def _cut_padding(self) -> None:
@@ -108,8 +101,7 @@ class Renamed:
         if names and (least := self._fewest_tokens(self.tensors[names[0]].shape[0])) > tokens:
             message = f"{self._where} seems to have {least:,} tokens or more, and the config's vocab_size is"
             self.findings.append(doubt("cut_tokens", f"{message} {tokens:,}. The rest would be cut off as padding."))
-        cut = {table: narrow(table, 0, 0, tokens) for table in map(self.tensors.__getitem__, names)}
-        self.tensors |= {name: cut[self.tensors[name]] for name in names}
+        self.tensors |= {name: narrow(self.tensors[name], 0, 0, tokens) for name in names}
 
     def _fewest_tokens(self, rows: int) -> int:
         """That the run can have had. Megatron pads to the next multiple that its tensor ranks can share."""

@@ -3,24 +3,21 @@
 from dataclasses import dataclass, replace
 
 from ckptforge.errors import ConversionError
-from ckptforge.recipe.source import Source
 from ckptforge.storage import Folder
 from ckptforge.storage.file_names import TRANSFORMER_CONFIG, holds_weights
-from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.readers.megatron.names import Save
 from ckptforge_workers.readers.megatron.options import Options
 from ckptforge_workers.readers.megatron.torch_dist import is_torch_dist, read_torch_dist
-from ckptforge_workers.readers.runs import step_of
-from ckptforge_workers.readers.weight_files import read_folder
+from ckptforge_workers.readers.verl.folders import ACTOR, EXPORT, step_facts
 
-_SHARDS, _EXPORT, _MODEL = "dist_ckpt", "huggingface", "model"
+_SHARDS, _MODEL = "dist_ckpt", "model"
 
 
 @dataclass(frozen=True)
 class VerlSave:
     role: Folder  # actor or critic
     shards: Folder | None
-    export: Folder | None  # the config and the tokenizer, and perhaps the weights
+    export: Folder | None
 
     def read_shards(self) -> Save | None:
         """None where verl put only the optimizer there, or nothing."""
@@ -28,23 +25,10 @@ class VerlSave:
             return None
         if not is_torch_dist(self.shards):
             message = f"{self.shards.uri} is unfinished, or in Megatron's format fsdp_dtensor: it lacks metadata.json."
-            raise ConversionError("incomplete_checkpoint", f"{message} If {_EXPORT} has weights, give that folder.")
+            raise ConversionError("incomplete_checkpoint", f"{message} If {EXPORT} has weights, give that folder.")
         file = self.role.file(TRANSFORMER_CONFIG)
         save = read_torch_dist(self.shards, Options(file.read_json(), self.role.uri) if file else None)
-        return save and replace(save, step=self._step())
-
-    def read_export(self, source: Source) -> Checkpoint:
-        checkpoint = self.export and read_folder(self.export, source)
-        if not (self.export and checkpoint):
-            message = f"{self.role.uri} has no weights in {_SHARDS} or {_EXPORT}."
-            raise ConversionError("incomplete_checkpoint", f"{message} Was `model` among verl's save_contents?")
-        facts = {} if (step := self._step()) is None else {"step": step}
-        return replace(checkpoint, origin=replace(checkpoint.origin, facts=facts, folders=(self.export,)))
-
-    def _step(self) -> int | None:
-        """An SFT run has no folders for roles."""
-        above = _above(self.role) if step_of(self.role) is None else self.role
-        return step_of(above) if above else None
+        return save and replace(save, step=step_facts(self.role).get("step"))
 
 
 def find_verl_save(folder: Folder) -> VerlSave | None:
@@ -54,12 +38,12 @@ def find_verl_save(folder: Folder) -> VerlSave | None:
     elif any(map(holds_weights, folder.file_names)):
         return None
     else:
-        role = folder.folder("actor") or folder
+        role = folder.folder(ACTOR) or folder
         holder = role.folder(_MODEL) or role
-    if holder is None or not (_SHARDS in holder.folder_names or (holder.name == _MODEL and holder.folder(_EXPORT))):
+    if holder is None or not (_SHARDS in holder.folder_names or (holder.name == _MODEL and holder.folder(EXPORT))):
         return None
     role = (holder.name == _MODEL and _above(holder)) or holder
-    return VerlSave(role, holder.folder(_SHARDS), holder.folder(_EXPORT))
+    return VerlSave(role, holder.folder(_SHARDS), holder.folder(EXPORT))
 
 
 def _above(folder: Folder) -> Folder | None:

@@ -1,7 +1,6 @@
 """The row of `READERS` for verl's FSDP runs."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from ckptforge import limits
@@ -12,28 +11,27 @@ from ckptforge.storage import File, Folder
 from ckptforge.storage.file_names import ADAPTER_CONFIG, CONFIG, FSDP_CONFIG, LORA_TRAIN_META, VERL_RANK
 from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.readers.assembly import Assembly, Part
-from ckptforge_workers.readers.runs import step_of
 from ckptforge_workers.readers.state_dicts import bind_tensors, refuse_key
 from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 from ckptforge_workers.readers.torch_save.torch_pickle import as_distributed
 from ckptforge_workers.readers.translation import with_copies_tied
+from ckptforge_workers.readers.verl.folders import ACTOR, EXPORT, read_export, step_facts
 from ckptforge_workers.readers.verl.placements import parts_of
-from ckptforge_workers.readers.weight_files import read_folder
 
-_ACTOR, _EXPORT, _ADAPTER = "actor", "huggingface", "lora_adapter"
+_ADAPTER = "lora_adapter"
 
 
 def read_verl(folder: Folder, source: Source) -> Checkpoint | None:
     """From a role's folder, or from a step's, where the actor is meant. None for any other."""
-    role = folder if _is_role(folder) else folder.folder(_ACTOR)
+    role = folder if _is_role(folder) else folder.folder(ACTOR)
     if role is None or not _is_role(role):
         return None
     refuse_key(source, role.uri)
-    export = role.folder(_EXPORT)
+    export = role.folder(EXPORT)
     settings = file.read_json() if (file := role.file(FSDP_CONFIG)) else {}
     worlds = {int(found["world"]) for found in map(VERL_RANK.fullmatch, role.file_names) if found}
     if not worlds:
-        return _exported(role, export, source)
+        return read_export(role, export, source, "model_world_size_*.pt files")
     world = _world_size(role, settings.get("world_size"), worlds)
     files = _rank_files(role, world)
     _require_one_step(role, world)
@@ -43,7 +41,7 @@ def read_verl(folder: Folder, source: Source) -> Checkpoint | None:
     origin = Origin(
         source,
         "verl",
-        {**version, "ranks": world, **_step(role)},
+        {**version, "ranks": world, **step_facts(role)},
         folders=(export if export and CONFIG not in role.file_names else role,),
         findings=assembly.findings,
         translate=partial(with_copies_tied, are_copies=assembly.have_equal_checksums),
@@ -53,17 +51,8 @@ def read_verl(folder: Folder, source: Source) -> Checkpoint | None:
 
 
 def _is_role(folder: Folder) -> bool:
-    is_export_only = FSDP_CONFIG in folder.file_names and _EXPORT in folder.folder_names
+    is_export_only = FSDP_CONFIG in folder.file_names and EXPORT in folder.folder_names
     return is_export_only or any(map(VERL_RANK.fullmatch, folder.file_names))
-
-
-def _exported(role: Folder, export: Folder | None, source: Source) -> Checkpoint:
-    """A run can be told to save the gathered model instead of its shares."""
-    checkpoint = export and read_folder(export, source)
-    if not (export and checkpoint):
-        message = f"{role.uri} has no model_world_size_*.pt files, and no weights in {_EXPORT}."
-        raise ConversionError("incomplete_checkpoint", f"{message} Was `model` among verl's save_contents?")
-    return replace(checkpoint, origin=replace(checkpoint.origin, facts=_step(role), folders=(export,)))
 
 
 def _world_size(role: Folder, stated: object, worlds: set[int]) -> int:
@@ -119,13 +108,6 @@ def _scheduler_step(file: File) -> int | None:
         step = scheduler.get("last_epoch") if isinstance(scheduler, dict) else None
         return step if type(step) is int else None
     return None
-
-
-def _step(role: Folder) -> dict[str, int]:
-    """An SFT run has no folders for roles."""
-    holder = role if step_of(role) is not None else role.storage.folder_above(role.uri)
-    step = step_of(holder) if holder else None
-    return {} if step is None else {"step": step}
 
 
 def _adapter_config(role: Folder) -> File | None:
