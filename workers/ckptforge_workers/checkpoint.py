@@ -56,6 +56,7 @@ class Checkpoint:
     lineage: tuple[LineageEntry, ...] = ()
     unedited_config: Json | None = None  # the config that steps have edited, where that is not the stored one
     as_saved: bool = False  # its names are likelier to be those that transformers saves than those in memory
+    dequantized_from: frozenset[str] = frozenset()  # the schemes on whose steps its values lay
 
     @cached_property
     def config(self) -> Mapping[str, Any]:

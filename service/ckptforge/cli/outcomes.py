@@ -22,6 +22,8 @@ def show_outcome(outcome: Manifest | Plan, recipe: Mapping[str, Any]) -> None:
     say(f"Model   {model.tensors:,} tensors, {model.parameters:,} parameters, {' and '.join(model.bytes_by_dtype)}")
     if model.left_out:
         say(f"Tied    {listing(model.left_out)}: left out, for the loader to tie again")
+    if isinstance(outcome, Manifest) and outcome.quantization:
+        say(f"Weights {outcome.quantization}")
     if outcome.check:
         say(f"Check   {outcome.check}")
     say(f"Output  {recipe['output']['uri'] or '(not chosen)'}")

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
+from ckptforge.schemas.messages import did_you_mean
 
 if TYPE_CHECKING:
     from ckptforge.recipe import Recipe
@@ -37,6 +38,11 @@ def _recipe_parameters(
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as stored.")] = None,
     lora: Annotated[list[str] | None, Option(metavar="ADAPTER", help="Merge this adapter. May be repeated.")] = None,
     step: Annotated[list[str] | None, Option(metavar="JSON", help="A step, run after --lora. May be repeated.")] = None,
+    dequantize: Annotated[bool, Option("--dequantize", help="First turn quantized weights into plain ones.")] = False,
+    quantize: Annotated[
+        str | None,
+        Option(metavar="SCHEME_OR_TYPE", help="fp8_dynamic, fp8_block or nf4; or for GGUF q8_0, q4_0 or q4_k_m."),
+    ] = None,
     base: Base = None,
     checkpoint: CheckpointNumber = None,
     tag: Tag = None,
@@ -96,9 +102,28 @@ def build_recipe(given: dict[str, Any]) -> "Recipe":
         document["output"]["max_shard_size"] = None
     steps = [{"op": "merge_lora", "adapter": adapter} for adapter in given["lora"] or ()]
     _extend(document, "steps", steps + [parse_document(step) for step in given["step"] or ()])
+    if given["dequantize"]:
+        later = document.pop("steps", None) or []
+        document["steps"] = [{"op": "dequantize"}, *(later if isinstance(later, list) else [later])]
+    if given["quantize"]:
+        _quantize(document, given["quantize"].lower(), given["format"])
     for section in ("verify", "allow"):
         _extend(document, section, [word.strip() for words in given[section] or () for word in words.split(",")])
     return Recipe.parse(document)
+
+
+def _quantize(document: dict[str, Any], name: str, format: str | None) -> None:
+    from ckptforge.recipe.output import GgufQuantization
+    from ckptforge.recipe.steps.quantization import SchemeName
+
+    schemes, types = get_args(SchemeName), get_args(GgufQuantization)
+    if name in schemes:
+        _extend(document, "steps", [{"op": "quantize", "scheme": name}])
+    elif name in types:
+        _override(document, "output", {"format": format or "gguf", "quantization": name})
+    else:
+        message = f"--quantize takes {', '.join(schemes)}, or for GGUF {', '.join(types)}; not {name!r}."
+        raise ConversionError("invalid_recipe", message + did_you_mean(name, [*schemes, *types]))
 
 
 def _override(document: dict[str, Any], section: str, values: dict[str, Any]) -> None:

@@ -32,6 +32,8 @@ CONSOLIDATED = re.compile(r"consolidated\.(?P<rank>[0-9]{2})\.pth")
 RANK_SAFETENSORS = re.compile(r"shard-(?P<rank>[0-9]+)-model-[0-9]+-(?P<count>of-[0-9]+)\.safetensors")
 SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>[0-9]{3,6})-of-(?P<count>[0-9]{3,6})(?P<suffix>\.[\w.]+)")
 
+GPTQ_CONFIG, MODELOPT_CONFIG = "quantize_config.json", "hf_quant_config.json"
+QUANTIZER_CONFIGS = (GPTQ_CONFIG, MODELOPT_CONFIG, "quantization_config.json")
 # What a model needs beside its weights. Training state, adapters and code are not among them.
 SIDE_FILE = re.compile(
     r"""(config|generation_config|quantize_config|quantization_config|hf_quant_config)\.json

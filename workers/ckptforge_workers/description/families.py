@@ -10,6 +10,7 @@ class Traits(NamedTuple):
     counts_from_padding_row: bool = False  # any other position table with a padding row has its positions after it
     any_grid: bool = False  # the others take a table's side to be the root of its length
     antialiased: bool = False  # as it resizes its own position table
+    splits_quantized_experts: bool = False  # as it is loaded with bitsandbytes or compressed-tensors
     images: Literal["several", "tiled", "sized"] | None = None  # an axis of them or of tiles, or with their sizes
     audio_shape: Callable[[Any], tuple[int, int]] | None = None  # of its features, from its config
 
@@ -21,6 +22,7 @@ _FAMILIES = {
     "gemma gemma2 gemma3_text": Traits(norm_offset=1),
     "gpt2 openai-gpt imagegpt decision_transformer jais btlm": Traits(fused_layout="transposed"),
     f"{_INTERLEAVING} phi3small": Traits(fused_layout=BY_HEAD),
+    "llama4_text": Traits(splits_quantized_experts=True),
     "lxmert": Traits(counts_from_padding_row=True),
     "vit deit timm_wrapper": Traits(any_grid=True),
     "dinov2_with_registers": Traits(antialiased=True),

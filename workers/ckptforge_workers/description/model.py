@@ -60,6 +60,8 @@ class Model:
         self.buffers = frozenset[str](answer["buffers"])
         self.optional = frozenset[str](answer["optional"])  # the model runs as trained without them
         self.inputs_first = frozenset[str](answer["inputs_first"])  # linear layers that are [in, out]
+        self.linears = frozenset[str](answer["linears"])  # of torch's own class, which quantizing loaders replace
+        self.in_float32 = frozenset[str](answer["in_float32"])  # a loader may keep them so in a 16-bit model
         self.transposed_experts = frozenset[str](answer["transposed_experts"])  # modules that tell PEFT so
         self.tables: dict[str, int | None] = answer["tables"]  # embeddings, with their padding rows
         self.prefix: str = answer["prefix"]  # of the base model within a class that has a head

@@ -2,11 +2,17 @@
 
 from typing import NamedTuple
 
+from ckptforge.errors import ConversionError
 from ckptforge.schemas.manifest import LoadCheck
 from ckptforge.schemas.messages import listing
 from ckptforge.storage.file_names import CONFIG
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.families import traits_of
+from ckptforge_workers.description.fields import text_sections
+from ckptforge_workers.description.fitting import as_loaded
 from ckptforge_workers.description.leftovers import sort_leftovers
+from ckptforge_workers.description.model import Placement, family_of, model_of
+from ckptforge_workers.description.quantized import as_plain
 from ckptforge_workers.description.ties import is_tied_regardless
 from ckptforge_workers.description.view import View
 from ckptforge_workers.engine.intentions import Intentions
@@ -14,6 +20,7 @@ from ckptforge_workers.engine.repairs import best_view, repaired
 from ckptforge_workers.engine.reports import folded
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming import is_adapter_tensor
+from ckptforge_workers.quantization import quantized_by
 
 
 class Passed(NamedTuple):
@@ -26,6 +33,34 @@ def pass_gate(checkpoint: Checkpoint, intentions: Intentions, findings: Findings
     if CONFIG in checkpoint.files:
         _require_merged(view, intentions, findings)
         view = repaired(view, intentions, findings)
+        if quantized_by(view.checkpoint) and not intentions.moved_packed:
+            return _pass_quantized(view, intentions, findings)
+    return _checked(view, intentions, findings)
+
+
+def _pass_quantized(packed: View, intentions: Intentions, findings: Findings) -> Passed:
+    """The plain model that it stands for is checked. Nothing is repaired: quantized tensors cannot be rearranged."""
+    checkpoint = packed.checkpoint
+    try:
+        plain = as_plain(checkpoint).checkpoint
+    except ConversionError as error:
+        if error.code in ("incomplete_checkpoint", "corrupt_checkpoint"):
+            findings.refuse("unloadable", error.message, error.code)  # type: ignore[arg-type]
+        elif error.code != "unsupported_feature":
+            raise
+        return Passed(packed, LoadCheck(reason=f"its quantization is not understood ({error.message.split('. ')[0]})"))
+    view = best_view(plain, intentions)
+    if view.model is None:
+        return Passed(packed, _checked(view, intentions, findings).check)
+    view = as_loaded(plain, model_of(plain.config, family_of(plain.config).named or view.model.class_name))
+    if traits_of(text_sections(plain.config)[0].get("model_type")).splits_quantized_experts and view.leftover:
+        return Passed(packed, LoadCheck(reason="transformers builds this model in another way when it is quantized"))
+    unquantized = {name for name, tensor in checkpoint.tensors.items() if plain.tensors.get(name) is tensor}
+    renames = {name: live for name, live in view.placement.renames.items() if name in unquantized}
+    return Passed(View(checkpoint, view.model, Placement(renames)), _checked(view, intentions, findings).check)
+
+
+def _checked(view: View, intentions: Intentions, findings: Findings) -> Passed:
     if view.model is None:
         return Passed(view, LoadCheck(reason=_why_unchecked(view, findings)))
     subject = f"The output would not load as {view.model.class_name}"

@@ -7,6 +7,7 @@ from ckptforge.recipe.steps.editing import Rename, SetConfig
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import fitting
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
+from ckptforge_workers.quantization import quantized_by
 
 _LAYOUT_STEPS = ("keep", "drop", "fuse", "split", "rename", "split_frozen")
 
@@ -17,10 +18,12 @@ class Intentions:
     named: set[str] = field(default_factory=set)  # the checkpoint's names
     fields: set[str] = field(default_factory=set)  # of the config
     is_part: bool = False
+    moved_packed: bool = False  # a step chose or renamed quantized tensors, whose names in memory are not known
 
     def note_trainable_only(self, checkpoint: Checkpoint) -> None:
         self.absent.update(fitting.view_of(checkpoint).missing)
         self.is_part = True
+        self.moved_packed = bool(quantized_by(checkpoint))
 
     def note(self, step: Step, before: Checkpoint, after: Checkpoint) -> None:
         old, new = before.tensors, after.tensors
@@ -28,6 +31,7 @@ class Intentions:
             self.fields.update(key for dotted in step.values for key in dotted.split("."))
         # A prefix is stripped to make a whole model load, or to make a model of its own out of a part.
         if step.op in _LAYOUT_STEPS or (step.op == "strip_prefix" and self.is_part):
+            self.moved_packed |= bool(quantized_by(before))
             view = fitting.view_of(before, deliberate=self.named)
             touched = {name for name in old if name not in new or new[name].shape != old[name].shape}
             gone = {live for live, names in view.sources.items() if not touched.isdisjoint(names)}

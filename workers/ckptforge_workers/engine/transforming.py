@@ -64,6 +64,8 @@ class Transformed:
         for number, step in enumerate(self._recipe.steps, 1):
             label = f"Step {number} ({step.op})"
             context = StepContext(self._open, self._storage, self.findings.within(label), self._dtype)
+            if intentions and step.op == "quantize":  # after which no name, size or tie can be repaired
+                checkpoint = pass_gate(checkpoint, intentions, self.findings).view.checkpoint
             with _blamed_on(label):
                 before, checkpoint = checkpoint, apply_step(checkpoint, step, context)
             if intentions:

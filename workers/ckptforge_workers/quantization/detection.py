@@ -1,45 +1,57 @@
 """Whether a checkpoint is quantized, and which of its tensors then mean nothing in another dtype."""
 
 import re
+from collections.abc import Iterable
 
 import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.quantization.declaration import declared_by
+from ckptforge_workers.quantization.schemes.table import METHODS
 from ckptforge_workers.tensors import LazyTensor, dtype_name
 
-# What each scheme stores beside a layer's weight, or in its place.
-_SCHEMES = {
-    "bitsandbytes": r"weight\.(absmax|quant_map|nested_\w+|quant_state\..*)|SCB",
-    "GPTQ and AWQ": "qweight",
-    "compressed-tensors": "weight_packed|weight_scale",
-    "block FP8": "weight_scale_inv",
-    "ModelOpt": "weight_scale_2",
-}
-_COMPANION = re.compile(rf"(?P<module>.+?)\.({'|'.join(_SCHEMES.values())})")
 _CODES = (torch.int16, torch.int32)
-_SCALE = re.compile(r"\.(\w+_)?(scales|amax|zero_point)$|\.(input|output|weight|[qkv]|prob)(_\w+)?_scale(_\w+)?$")
+_ONLY_OF_FUSED = {"blocks", "scales"}  # elsewhere these are ordinary names
+# Of activations and of the attention cache: a plain model has no use for them.
+ACTIVATION_SCALE = re.compile(
+    r"(\.|_proj_)((input|output|activation|[qkv]|kv|prob)(_global)?_(scale|zero_point)|qscale_act)$|_quantizer\._amax$"
+)
+_SCALE = re.compile(r"\.(\w+_)?(scales|amax|zero_point)$|\.(input|output|weight|[qkv]|kv|prob)(_\w+)?_scale(_\w+)?$")
+
+
+class Signs:
+    """Finds a quantized layer by one of these parts."""
+
+    def __init__(self, parts: Iterable[str]) -> None:
+        parts = set(parts)
+        linear = "|".join(map(re.escape, parts - _ONLY_OF_FUSED)) or "(?!)"
+        endings = {f"_{part}" for part in parts} | {part[6:] for part in parts if part.startswith("weight")}
+        self._pattern = re.compile(rf"(.+)\.(?:{linear})|(.+_proj)(?:{'|'.join(map(re.escape, endings))})")
+
+    def weight(self, name: str) -> str | None:
+        """The name of the plain weight."""
+        found = self._pattern.fullmatch(name)
+        return found and (found[2] or f"{found[1]}.weight")
+
+
+ANY_SIGN = Signs(part for method in METHODS.values() for part in method.signs)
 
 
 def quantized_by(checkpoint: Checkpoint) -> str | None:
     """What shows that it is."""
-    sections = (checkpoint.config, *checkpoint.config.values())
-    if any(isinstance(section, dict) and section.get("quantization_config") for section in sections):
-        return "quantization_config"
-    if "hf_quant_config.json" in checkpoint.files:
-        return "hf_quant_config.json"
-    return next(filter(_COMPANION.fullmatch, checkpoint.tensors), None)
+    return declared_by(checkpoint) or next(filter(ANY_SIGN.weight, checkpoint.tensors), None)
 
 
 def packed_names(checkpoint: Checkpoint) -> set[str]:
     """The quantized weights and all that is stored with them, biases apart. 4-bit values may pose as any dtype."""
     if not quantized_by(checkpoint):
         return set()
-    modules = {name: _module(name) for name in checkpoint.tensors}
+    modules = {name: module_of(name) for name in checkpoint.tensors}
     packed = {
         modules[name]
         for name, tensor in checkpoint.tensors.items()
-        if _COMPANION.fullmatch(name) or (tensor.ndim > 1 and (tensor.dtype.itemsize == 1 or tensor.dtype in _CODES))
+        if ANY_SIGN.weight(name) or (tensor.ndim > 1 and (tensor.dtype.itemsize == 1 or tensor.dtype in _CODES))
     }
     return {
         name
@@ -48,9 +60,17 @@ def packed_names(checkpoint: Checkpoint) -> set[str]:
     }
 
 
-def _module(name: str) -> str:
-    found = _COMPANION.fullmatch(name)
-    return found["module"] if found else name.rpartition(".")[0]
+def kept_together(checkpoint: Checkpoint) -> list[list[str]]:
+    """All the names, in order, but with a quantized weight's parts in one list: loaders need them at once."""
+    packed = packed_names(checkpoint)
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for name in checkpoint.tensors:
+        groups.setdefault((name in packed, module_of(name) if name in packed else name), []).append(name)
+    return list(groups.values())
+
+
+def module_of(name: str) -> str:
+    return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
 
 
 def is_plain_float(tensor: LazyTensor) -> bool:
@@ -60,5 +80,5 @@ def is_plain_float(tensor: LazyTensor) -> bool:
 
 def require_plain_float(name: str, tensor: LazyTensor) -> None:
     if not is_plain_float(tensor):
-        message = f"{name} is {dtype_name(tensor.dtype)}, so it is probably quantized. Use an unquantized checkpoint."
+        message = f"{name} is {dtype_name(tensor.dtype)}, so it is probably quantized. Put a `dequantize` step first."
         raise ConversionError("unsupported_feature", message)

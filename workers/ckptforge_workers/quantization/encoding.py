@@ -42,12 +42,19 @@ class Encoded(Blockwise):
         tiles = -(-weight.numel // (self._tile_blocks * block))
         self._measured = {tiles * (2 * part + 1) // (2 * _MEASURED_TILES) for part in range(_MEASURED_TILES)}
         self._squares: dict[int, tuple[float, float]] = {}
-        source = PerBlock(weight, self._tile_blocks * block)
-        super().__init__(self._encode, [source], codes._replace(size=self._tile_blocks * codes.size))
+        self.kept_scales: dict[int, torch.Tensor] | None = None  # by tile, once a writer has asked for them
+        super().__init__(*self._by_tiles("codes", codes))
 
-    def _encode(self, tiles: slice, values: torch.Tensor) -> torch.Tensor:
-        codes = [self._code(tiles.start + index, tile).codes for index, tile in enumerate(values)]
-        return codes[0] if len(codes) == 1 else torch.stack(codes)
+    def scales(self, layout: Layout) -> "Scales":
+        return Scales(self, *self._by_tiles("scales", layout))
+
+    def _by_tiles(self, part: str, layout: Layout) -> tuple[Callable[..., torch.Tensor], list[PerBlock], Layout]:
+        def compute(tiles: slice, values: torch.Tensor) -> torch.Tensor:
+            parts = [getattr(self._code(tiles.start + index, tile), part) for index, tile in enumerate(values)]
+            return parts[0] if len(parts) == 1 else torch.stack(parts)
+
+        source = PerBlock(self._weight, self._tile_blocks * self._block)
+        return compute, [source], layout._replace(size=self._tile_blocks * layout.size)
 
     def _code(self, tile: int, values: torch.Tensor) -> Coded:
         values = values.float().view(-1, self._block)
@@ -59,6 +66,8 @@ class Encoded(Blockwise):
             parts = coded.restore().reshape(values.shape) - values, values
             lost, whole = (torch.linalg.vector_norm(part, dim=1).double().square().sum().item() for part in parts)
             self._squares[tile] = lost, whole
+        if self.kept_scales is not None and coded.scales is not None:
+            self.kept_scales[tile] = coded.scales.flatten().cpu()
         return coded
 
     @property
@@ -66,6 +75,26 @@ class Encoded(Blockwise):
         """The norm of what is lost over the norm of the weight. Known once it is written."""
         lost, whole = (math.fsum(pair[side] for pair in self._squares.values()) for side in (0, 1))
         return math.sqrt(lost / whole) if whole else 0.0
+
+
+class Scales(Blockwise):
+    """Read as any other tensor, these take a second pass over the weight."""
+
+    def __init__(
+        self, codes: Encoded, compute: Callable[..., torch.Tensor], sources: list[PerBlock], layout: Layout
+    ) -> None:
+        super().__init__(compute, sources, layout)
+        self.codes = codes
+
+    def after_codes(self) -> Callable[[], bytes]:
+        """For a writer that puts them right after the codes: it gets those found meanwhile, which are then freed."""
+        kept = self.codes.kept_scales = {}
+
+        def take() -> bytes:
+            scales = torch.cat([kept.pop(tile) for tile in range(len(kept))])
+            return scales[: self.numel].view(torch.uint8).numpy().tobytes()
+
+        return take
 
 
 def _blocks_in_a_tile(weight: LazyTensor, block: int) -> int:

@@ -26,7 +26,7 @@ def average(checkpoint: Checkpoint, step: Average, context: StepContext) -> Chec
         raise NothingSelected(f"No tensor holds floats: {listing(checkpoint.tensors)}.")
     if quantized_by(checkpoint):
         message = "The source is quantized, and a mean of scales is not a mean of weights."
-        raise ConversionError("unsupported_feature", f"{message} Average the unquantized checkpoints.")
+        raise ConversionError("unsupported_feature", f"{message} Put a `dequantize` step first.")
     if factors := list(filter(is_adapter_tensor, floats)):
         message = f"{listing(factors, 2)} are averaged one by one, which is not the mean of the adapters' changes."
         advice = "For that, give each adapter a merge_lora step with its share as `scale`."

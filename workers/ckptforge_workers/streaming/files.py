@@ -34,7 +34,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Deferred:
-    """Bytes that depend on the checksums of earlier pieces."""
+    """Bytes that depend on earlier pieces: their checksums, or the scales that were found for them."""
 
     size: int
     render: Callable[[], bytes]

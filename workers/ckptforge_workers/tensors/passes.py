@@ -1,14 +1,17 @@
 """A pass over one tensor, for results that need all of it: a norm, a mean, a hash."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from ckptforge_workers.tensors.dtypes import is_packed
-from ckptforge_workers.tensors.lazy import LazyTensor
+from ckptforge_workers.tensors.fetching import fetch
+from ckptforge_workers.tensors.lazy import CPU, LazyTensor, Reading
 
 _PASS_ELEMENTS = 2**21
+_REQUEST_THREADS = 16
 
 
 def row_tiles(tensor: LazyTensor, rows: int | None = None) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -40,12 +43,30 @@ def same_values(one: LazyTensor, other: LazyTensor, span: slice = slice(None)) -
     return True
 
 
+def loaded_together(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, torch.Tensor]:
+    """Small tensors' values. Neighbours are fetched together: a request for each would be slow from a bucket."""
+    readings = {tensor: Reading(tensor, 0, tensor.numel) for tensor in tensors}
+    with ThreadPoolExecutor(_REQUEST_THREADS, "request") as requests:
+        fetch((piece for reading in readings.values() for piece in reading.wanted()), requests)
+    return {tensor: reading.value(CPU).view(tensor.shape) for tensor, reading in readings.items()}
+
+
+def _is_finite_e4m3(values: torch.Tensor) -> bool:
+    """Its one value that is not has all seven lower bits set."""
+    is_e4m3 = values.dtype == torch.float8_e4m3fn and values.numel() > 0
+    return is_e4m3 and (values.view(torch.uint8) & 0x7F).max().item() < 0x7F
+
+
 def widened(values: torch.Tensor) -> torch.Tensor:
+    if values.is_cpu and _is_finite_e4m3(values):
+        # torch converts these one at a time. With its bits moved, each is a float16 that is 256 times smaller.
+        bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+        return bits.view(torch.float16).float().mul_(256)
     return values.float() if values.dtype.itemsize == 1 else values
 
 
 def all_finite(values: torch.Tensor) -> bool:
-    if not values.dtype.is_floating_point or is_packed(values.dtype) or not values.numel():
+    if not values.dtype.is_floating_point or is_packed(values.dtype) or not values.numel() or _is_finite_e4m3(values):
         return True
     values = widened(values)
     # A sum is the cheapest pass that sees every value. It can also overflow, which the extremes then tell apart.

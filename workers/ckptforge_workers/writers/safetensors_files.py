@@ -9,7 +9,9 @@ from ckptforge.errors import ConversionError
 from ckptforge.recipe.output import Output
 from ckptforge.storage.file_names import weights_stem
 from ckptforge_workers.checkpoint import Checkpoint, dump_json
-from ckptforge_workers.streaming.files import OutputFile, Values, storage_order
+from ckptforge_workers.quantization.detection import kept_together
+from ckptforge_workers.quantization.encoding import Scales
+from ckptforge_workers.streaming.files import Deferred, OutputFile, Piece, Values, storage_order
 from ckptforge_workers.tensors import LazyTensor, dtype_name
 from ckptforge_workers.tensors.dtypes import SAFETENSORS_CODE, is_packed
 
@@ -18,8 +20,21 @@ _LIBRARY_HEADER_LIMIT = 100_000_000
 
 
 def safetensors_file(name: str, tensors: Mapping[str, LazyTensor]) -> OutputFile:
-    # Widest first keeps every tensor aligned, as the format allows no padding between them.
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, storage_order(item[1])))
+    followers = _scales_after_codes(tensors)
+
+    def place(tensor: LazyTensor) -> tuple[int, tuple[str, int]]:
+        """Widest first keeps every tensor aligned, as the format allows no padding between them."""
+        return -(followers[tensor][1] if tensor in followers else tensor).dtype.itemsize, storage_order(tensor)
+
+    following = {scales_name for scales_name, _ in followers.values()}
+    ordered: list[tuple[str, LazyTensor]] = []
+    pieces: list[Piece] = []
+    for leader in sorted((key for key in tensors if key not in following), key=lambda key: place(tensors[key])):
+        ordered.append((leader, tensors[leader]))
+        pieces.append(Values(leader, tensors[leader]))
+        if follower := followers.get(tensors[leader]):
+            ordered.append(follower)
+            pieces.append(Deferred(follower[1].nbytes, follower[1].after_codes()))
     header: dict[str, Any] = {_METADATA: {"format": "pt"}}
     offset = 0
     for tensor_name, tensor in ordered:
@@ -28,7 +43,17 @@ def safetensors_file(name: str, tensors: Mapping[str, LazyTensor]) -> OutputFile
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     limits.require_within(len(text), _LIBRARY_HEADER_LIMIT, f"The size of the header of {name}")
-    return OutputFile(name, [len(text).to_bytes(8, "little") + text, *(Values(*item) for item in ordered)])
+    return OutputFile(name, [len(text).to_bytes(8, "little") + text, *pieces])
+
+
+def _scales_after_codes(tensors: Mapping[str, LazyTensor]) -> dict[LazyTensor, tuple[str, Scales]]:
+    """The scales that this job computes with each weight's codes, where they can follow those and stay aligned."""
+    present = set(tensors.values())
+    return {
+        scales.codes: (name, scales)
+        for name, scales in tensors.items()
+        if isinstance(scales, Scales) and scales.codes in present and scales.codes.nbytes % scales.dtype.itemsize == 0
+    }
 
 
 def _describe(name: str, tensor: LazyTensor) -> dict[str, Any]:
@@ -46,12 +71,13 @@ def safetensors_weights(checkpoint: Checkpoint, output: Output, tag: str | None)
     tensors, max_shard_size, stem = checkpoint.tensors, output.max_shard_size, weights_stem(checkpoint.config, "model")
     shards: list[dict[str, LazyTensor]] = [{}]
     filled = 0
-    for name, tensor in tensors.items():
-        if max_shard_size and filled and tensor.nbytes and filled + tensor.nbytes > max_shard_size:
+    for names in kept_together(checkpoint):
+        size = sum(tensors[name].nbytes for name in names)
+        if max_shard_size and filled and size and filled + size > max_shard_size:
             shards.append({})
             filled = 0
-        shards[-1][name] = tensor
-        filled += tensor.nbytes
+        shards[-1] |= {name: tensors[name] for name in names}
+        filled += size
     limits.require_within(len(shards), limits.OUTPUT_FILES, "The number of shards that this max_shard_size gives")
     tagged = f"{stem}-{tag}" if tag else stem
     named = {f"{tagged}-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}

@@ -4,12 +4,14 @@ from typing import Annotated, get_args
 
 from pydantic import Field
 
-from ckptforge.recipe.steps import editing, lora, positions, surgery
+from ckptforge.recipe.steps import editing, lora, positions, quantization, surgery
 from ckptforge.recipe.steps.base import Step
 
 _Steps = (
     lora.MergeLora
     | lora.UnmergeLora
+    | quantization.Dequantize
+    | quantization.Quantize
     | positions.InterpolatePositions
     | positions.ShiftPositions
     | surgery.DensifyBlockdiag

@@ -58,6 +58,7 @@ def of_model(model: Any) -> dict[str, Any]:
     first_names: dict[int, str] = {}
     shared = {name: first for name in state if (first := first_names.setdefault(id(state[name]), name)) != name}
     head, ignored = _weight_of(model, "get_output_embeddings", state), model._keys_to_ignore_on_load_missing or ()
+    exact = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     return {
         "shapes": {name: list(tensor.shape) for name, tensor in state.items()},
         "ties": ties,
@@ -71,6 +72,8 @@ def of_model(model: Any) -> dict[str, Any]:
             or (name != head and any(re.search(pattern, name) for pattern in ignored))
         ],
         "inputs_first": [f"{name}.weight" for name, module in modules.items() if isinstance(module, Conv1D)],
+        "linears": [f"{name}.weight" for name, module in modules.items() if type(module) is torch.nn.Linear],
+        "in_float32": [name for name in state if any(re.search(rf"(^|\.){part}($|\.)", name) for part in exact)],
         "transposed_experts": [name for name, module in modules.items() if getattr(module, "is_transposed", False)],
         "tables": {
             f"{name}.weight": module.padding_idx

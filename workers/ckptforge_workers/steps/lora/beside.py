@@ -29,11 +29,12 @@ from ckptforge_workers.description.meaning import disagreements, with_defaults
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
+from ckptforge_workers.quantization.declaration import config_undeclared
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.steps.lora.adapter import Replacement
 from ckptforge_workers.steps.lora.opening import Opened
 
-_FOR_TRAINING = ("quantization_config", "use_cache", "_name_or_path")  # of the live config: the base's hold
+_FOR_TRAINING = ("use_cache", "_name_or_path")  # of the live config: the base's hold
 
 
 def adapter_folder(checkpoint: Checkpoint, opened: Opened, step: LoraStep) -> Folder | None:
@@ -93,7 +94,7 @@ def with_live_config(checkpoint: Checkpoint, holder: Checkpoint, findings: Findi
     live, own = holder.json(CONFIG), checkpoint.config
     if not live or live.get("model_type") != own.get("model_type", live.get("model_type")):
         return checkpoint
-    live = {key: value for key, value in live.items() if key not in _FOR_TRAINING}
+    live = {key: value for key, value in config_undeclared(live).items() if key not in _FOR_TRAINING}
     live |= {key: own[key] for key in (*_FOR_TRAINING, "architectures") if key in own}
     start = checkpoint.unedited_config or (file.read_json() if (file := checkpoint.origin.beside(CONFIG)) else {})
     before = dict(walk(with_defaults(start)))

@@ -8,6 +8,8 @@ import torch
 
 from ckptforge.schemas.messages import significant
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.quantization.encoding import Encoded
+from ckptforge_workers.quantization.schemes.table import SCHEMES
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.steps.lora.edits import Change
 from ckptforge_workers.tensors import dtype_name
@@ -32,6 +34,7 @@ class Effect:
         self._dtypes: dict[str, torch.dtype] = {}
         self._samples: dict[tuple[str, int], _Squares] = {}
         self._observers = 0
+        self._requantized: str | None = None
         context.final_checks.append(self._learn_dtypes)
         context.after_write.append(self._report)
 
@@ -59,6 +62,8 @@ class Effect:
 
     def _learn_dtypes(self, final: Checkpoint) -> None:
         """A later cast decides what the result is rounded to."""
+        encoded = (tensor for tensor in final.tensors.values() if isinstance(tensor, Encoded))
+        self._requantized = next((item.scheme for item in encoded if item.scheme in final.dequantized_from), None)
         for name in self._dtypes.keys() & final.tensors.keys():
             if final.tensors[name].pinned:
                 self._dtypes[name] = final.tensors[name].dtype
@@ -82,4 +87,10 @@ class Effect:
             dtype = dtype_name(self._dtypes[max(samples, key=lambda key: samples[key].rounding)[0]])
             message = f"Rounding to {dtype} loses most of the adapter's effect: its error is {lost:.0%} of the change."
             advice = "Use `dtype: float32`, or serve the adapter unmerged."
+            self._context.findings.refuse("lost_in_rounding", f"{message} {advice}", "verification_failed")
+        # Quantizing any other weights adds noise and keeps the change on average. These fall back to where they were.
+        if (scheme := self._requantized) and figures["relative_change"] < SCHEMES[scheme].least_kept_change:
+            message = f"The base was {scheme}, and the adapter changes it by only {figures['relative_change']:.1%}, "
+            message += f"so quantizing to {scheme} again undoes most of that."
+            advice = "Use another scheme, or serve the adapter unmerged."
             self._context.findings.refuse("lost_in_rounding", f"{message} {advice}", "verification_failed")

@@ -50,7 +50,7 @@ def judge_base(checkpoint: Checkpoint, expected: str, findings: Findings) -> Non
     merged_for = [(entry.model_extra or {}).get(_BASE_MODEL) for entry in checkpoint.lineage]
     known = [name for name in (place, checkpoint.config.get("_name_or_path"), *merged_for) if isinstance(name, str)]
     trained_on = _segments(_QUANTIZED_COPY.sub("", expected))
-    if not trained_on or any(trained_on[-1] in _segments(name) for name in known):
+    if not trained_on or any({trained_on[-1], _segments(expected)[-1]} & set(_segments(name)) for name in known):
         return
     text = f"The adapter was trained on {expected}, and is merged into {place}."
     if place.startswith("hf://") and re.fullmatch(r"\w[\w.-]*/[\w.-]+", expected):

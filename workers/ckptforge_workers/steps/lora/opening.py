@@ -120,7 +120,7 @@ def _require_mergeable(config: AdapterConfig, context: StepContext) -> None:
 
 
 def quantized(evidence: str) -> ConversionError:
-    message = f"The base is quantized ({evidence}). Merge into its 16-bit original, then quantize the result."
+    message = f"The base is quantized ({evidence}). Put a `dequantize` step first, or use --dequantize."
     return ConversionError("unsupported_feature", message)
 
 

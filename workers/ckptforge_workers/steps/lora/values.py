@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -10,32 +9,26 @@ from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.steps.lora.adapter import Adapter
-from ckptforge_workers.tensors import CPU, LazyTensor, dtype_name, row_tiles, working_dtype
-from ckptforge_workers.tensors.fetching import fetch
-from ckptforge_workers.tensors.lazy import Reading
-from ckptforge_workers.tensors.passes import all_finite
+from ckptforge_workers.tensors import LazyTensor, dtype_name, row_tiles, working_dtype
+from ckptforge_workers.tensors.passes import all_finite, loaded_together
 
 Values = Mapping[LazyTensor, torch.Tensor]
 _BATCH_BYTES = 16 * 2**20
-_REQUEST_THREADS = 16
 _SAMPLE = 2**14
 
 
 def load_small_parts(adapter: Adapter) -> Values:
-    """The factors, widened. Neighbours are fetched together: a request for each would be slow from a bucket."""
+    """The factors, widened."""
     labels = {tensor: label for label, tensor in adapter.small_parts()}
     limits.require_within(4 * sum(tensor.numel for tensor in labels), limits.WHOLE_TENSOR_BYTES, "The factors' size")
     values = {}
-    with ThreadPoolExecutor(_REQUEST_THREADS, "request") as requests:
-        for batch in _batches(labels):
-            readings = {tensor: Reading(tensor, 0, tensor.numel) for tensor in batch}
-            fetch((piece for reading in readings.values() for piece in reading.wanted()), requests)
-            for tensor, reading in readings.items():
-                if tensor.numel > 1 and not is_plain_float(tensor):
-                    message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
-                    raise ConversionError("unsupported_feature", message)
-                values[tensor] = reading.value(CPU).view(tensor.shape).to(working_dtype(tensor.dtype))
-                _require_finite(labels[tensor], values[tensor])
+    for batch in _batches(labels):
+        for tensor, value in loaded_together(batch).items():
+            if tensor.numel > 1 and not is_plain_float(tensor):
+                message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
+                raise ConversionError("unsupported_feature", message)
+            values[tensor] = value.to(working_dtype(tensor.dtype))
+            _require_finite(labels[tensor], values[tensor])
     return values
 
 

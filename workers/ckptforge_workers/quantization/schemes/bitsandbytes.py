@@ -1,0 +1,112 @@
+"""bitsandbytes' NF4, FP4 and LLM.int8, as `QuantState.as_dict` and `Linear8bitLt` store them."""
+
+import json
+import math
+
+import torch
+from pydantic import BaseModel, Field
+
+from ckptforge_workers.checkpoint import Json
+from ckptforge_workers.quantization.encoding import Coded, Encoded
+from ckptforge_workers.quantization.layers import Decoded, Layer
+from ckptforge_workers.quantization.schemes.bnb_codes import NEAREST, NF4, normalized
+from ckptforge_workers.quantization.schemes.records import Count
+from ckptforge_workers.quantization.unpacking import count, everywhere
+from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, constant, dtype_name, map_blocks
+
+BLOCK = 64
+STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
+
+
+class _State(BaseModel):
+    quant_type: str
+    blocksize: int = Field(ge=16, le=2**16, multiple_of=16)
+    shape: list[Count] = Field(min_length=1)
+    nested_blocksize: Count | None = None
+    nested_offset: float = 0
+
+
+def decode(layer: Layer, _: object) -> Decoded:
+    if layer.part("weight").dtype == torch.int8 and not layer.find(*STATES):
+        return Decoded(_int8(layer), "int8")
+    state = _State.model_validate_json(layer.notes[layer.part(*STATES)].byte().numpy().tobytes())
+    packed, table, size = layer.part("weight"), layer.part("weight.quant_map"), math.prod(state.shape)
+    # `bnb_4bit_quant_storage` may label the bytes as any dtype.
+    layer.require(packed.nbytes == count(size, 2), f"{packed.nbytes:,} bytes cannot hold a weight of {state.shape}")
+    layer.require_shape("quant_map", table, 16)
+
+    def kernel(_: slice, packed: torch.Tensor, largest: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
+        # One look-up gives both values of a byte, the high nibble's first, as the halves of a 64-bit word.
+        table = tables[0].float()
+        pairs = torch.stack((table.repeat_interleave(16), table.repeat(16)), 1).view(torch.int64).flatten()
+        values = pairs.index_select(0, packed.view(torch.uint8).flatten().int()).view(torch.float32)
+        return values.view(len(packed), -1).mul_(largest)
+
+    sources = [
+        PerBlock(packed, state.blocksize // 2 // packed.dtype.itemsize),
+        PerBlock(_absmax(layer, state, count(size, state.blocksize)), 1),
+        everywhere(table),
+    ]
+    return Decoded(map_blocks(kernel, sources, Layout(state.shape, torch.float32, state.blocksize)), state.quant_type)
+
+
+def _absmax(layer: Layer, state: _State, blocks: int) -> LazyTensor:
+    stored = layer.part("weight.absmax")
+    layer.require_shape("absmax", stored, blocks)
+    is_as_stated = stored.dtype == torch.uint8 if state.nested_blocksize else stored.is_float
+    layer.require(is_as_stated, f"its absmax is {dtype_name(stored.dtype)}")
+    if state.nested_blocksize is None:
+        return stored
+    scales, table = layer.part("weight.nested_absmax"), layer.part("weight.nested_quant_map")
+    layer.require_shape("nested_absmax", scales, count(blocks, state.nested_blocksize))
+    layer.require_shape("nested_quant_map", table, 256)
+
+    def kernel(_: slice, codes: torch.Tensor, scales: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
+        values = tables[0].float().index_select(0, codes.flatten().int())
+        return values.mul_(scales.flatten()).add_(state.nested_offset)
+
+    sources = [PerBlock(stored, 1), PerBlock(scales, 1, state.nested_blocksize), everywhere(table)]
+    return map_blocks(kernel, sources, Layout((blocks,), torch.float32, 1))
+
+
+def _int8(layer: Layer) -> LazyTensor:
+    codes, largest, layout = layer.matrix("weight"), layer.part("SCB"), layer.find("weight_format")
+    if layout and layer.notes[layout].any():
+        raise layer.unsupported("a weight_format that is tiled for one kind of GPU")
+    layer.require_shape("SCB", largest, codes.shape[0])
+    sources = [PerBlock(codes, codes.shape[1]), PerBlock(largest, 1)]
+    return map_blocks(lambda _, *tiles: from_int8(*tiles), sources, Layout(codes.shape, torch.float32, codes.shape[1]))
+
+
+def from_int8(codes: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
+    return (codes * largest.float()).mul_(1 / 127)
+
+
+def _to_nf4(blocks: torch.Tensor) -> Coded:
+    values, largest = normalized(blocks)
+    codes = NEAREST["nf4"](values)
+    return Coded(codes[:, ::2] << 4 | codes[:, 1::2], lambda: NEAREST["nf4"].values(codes).mul_(largest), largest)
+
+
+def encode_nf4(name: str, weight: LazyTensor) -> dict[str, LazyTensor]:
+    codes = Encoded(name, weight, "nf4", _to_nf4, BLOCK, Layout((count(weight.numel, 2), 1), torch.uint8, BLOCK // 2))
+    state = {"quant_type": "nf4", "blocksize": BLOCK, "dtype": dtype_name(weight.dtype), "shape": weight.shape}
+    return {
+        name: codes,
+        f"{name}.absmax": codes.scales(Layout((count(weight.numel, BLOCK),), torch.float32, 1)),
+        f"{name}.quant_map": constant(NF4),
+        f"{name}.quant_state.bitsandbytes__nf4": constant(torch.tensor(list(json.dumps(state).encode())).byte()),
+    }
+
+
+def declare_nf4(plain: list[str], dtype: torch.dtype) -> Json:
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "load_in_8bit": False,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": False,
+        "bnb_4bit_compute_dtype": dtype_name(dtype),
+        "bnb_4bit_quant_storage": "uint8",
+        "llm_int8_skip_modules": plain,
+    }

@@ -1,0 +1,1 @@
+"""Into quantized weights, and out of them."""
