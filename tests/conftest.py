@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 # Tests run side by side on tiny models, where torch's threads only spin and the collector only walks its objects.
 os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(100_000)
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile its kernels for each shape
 
 # No test may reach a real account or a developer's own service.
 for name in [name for name in os.environ if name.startswith(("AWS_", "CKPTFORGE_"))]:

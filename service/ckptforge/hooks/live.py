@@ -65,6 +65,20 @@ class LiveModel:
         return active[0]
 
     @property
+    def quantization(self) -> dict[str, Any]:
+        """The config's `quantization_config`, if it has one."""
+        return json.loads(self._model.config.to_json_string()).get("quantization_config") or {}
+
+    @property
+    def was_quantized_on_loading(self) -> bool:
+        return not getattr(getattr(self._network, "hf_quantizer", None), "pre_quantized", True)
+
+    def layers(self) -> dict[str, Any]:
+        """The modules that have a weight, by their names without an adapter. Its wrappers come first, and give way."""
+        modules = ((path, module) for path, module in self._own_modules if hasattr(module, "weight"))
+        return {_as_stored(f"{path}.")[:-1]: module for path, module in modules}
+
+    @property
     def base(self) -> str:
         """Where the workers find the weights that the adapter was put on. Unlike a commit, a folder may change."""
         if self._base.startswith("hf://"):
@@ -76,6 +90,7 @@ class LiveModel:
             _as_stored(name): tensor
             for name, tensor in self._network.named_parameters()
             if name not in self._trained and not (changes_its_layers and ".base_layer." in name)
+            if not hasattr(tensor, "quant_state")  # 4-bit codes may pose as floats
             if tensor.is_floating_point() and not (tensor.requires_grad or tensor.is_meta or _is_spread(tensor))
         }
         self._base = find_base(self._base or self._network.name_or_path or "", adapter.revision, frozen)

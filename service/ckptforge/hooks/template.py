@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 from ckptforge.errors import ConversionError
 from ckptforge.hooks.delivery import SAVE_LABEL
 from ckptforge.hooks.origins import named_base
+from ckptforge.hooks.quantized import dequantize_step
 from ckptforge.hooks.saves import Save
 from ckptforge.recipe import Recipe
 from ckptforge.recipe.request import JobRequest
@@ -94,13 +95,18 @@ def _merge_adapter(recipe: dict[str, Any], save: Save) -> None:
     is_nested = bool(live and live.is_nested)
     merge = next((step for step in steps if step["op"] == "merge_lora" and not step["adapter"]), None)
     if merge is None:
-        unwrapped_at = [place for place, step in enumerate(steps, 1) if is_nested and step["op"] == "strip_prefix"]
-        steps.insert(max(unwrapped_at, default=0), merge := {"op": "merge_lora"})
+        earlier = ("dequantize", "strip_prefix") if is_nested else ("dequantize",)
+        after = [place for place, step in enumerate(steps, 1) if step["op"] in earlier]
+        steps.insert(max(after, default=0), merge := {"op": "merge_lora"})
     if live and save.described_beside:  # the checkpoint has all of the model's adapters
         merge["adapter_name"] = merge.get("adapter_name") or live.adapter_name
+    given, base = source["base"], ""
     if not is_nested:
-        base = source.pop("base") or (live.base if live else _recorded_base(config_file))
-        recipe["source"], merge["adapter"] = base, source
+        base = given["uri"] if given else live.base if live else _recorded_base(config_file)
+        recipe["source"], merge["adapter"] = source.pop("base") or base, source
+    has_own_step = any(step["op"] == "dequantize" for step in steps)
+    if not has_own_step and (dequantize := dequantize_step(live, base, is_given=bool(given))):
+        steps.insert(steps.index(merge) if is_nested else 0, dequantize)
 
 
 def _recorded_base(config_file: Path) -> str:

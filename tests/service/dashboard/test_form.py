@@ -89,8 +89,17 @@ def test_each_preset_is_a_valid_recipe_and_keeps_the_source(service, visit):
     ops = []
     for preset in user.field("Presets").get_by_role("button").all():
         preset.click()
-        ops.append([step.op for step in Recipe.parse(user.request()["recipe"]).steps])
-    assert ops == [[], ["merge_lora"], ["interpolate_positions"], ["densify_blockdiag"]]
+        recipe = Recipe.parse(user.request()["recipe"])
+        ops.append(" ".join([*(step.op for step in recipe.steps), recipe.output.quantization or recipe.output.format]))
+    assert ops == [
+        "safetensors",
+        "merge_lora safetensors",
+        "dequantize merge_lora safetensors",
+        "quantize safetensors",
+        "q8_0",
+        "interpolate_positions safetensors",
+        "densify_blockdiag safetensors",
+    ]
 
 
 def test_steps_move_and_go_by_keyboard(service, visit):

@@ -119,12 +119,15 @@ def test_names_with_markup_stay_text_and_pasted_code_survives_quotes(service, vi
 
 @pytest.fixture(scope="module")
 def converted(service):
-    return service.run({"source": EXAMPLE, "steps": [{"op": "cast", "dtype": "bfloat16", "match": "mlp"}]})
+    steps = [{"op": "cast", "dtype": "bfloat16", "match": "mlp"}, {"op": "quantize", "scheme": "fp8_dynamic"}]
+    return service.run({"source": EXAMPLE, "steps": steps})
 
 
 def test_the_code_for_transformers_loads_the_whole_model(service, converted, visit):
     pasted = {}
-    exec(visit(service, f"jobs/{converted['id']}").copy("the code for Transformers"), pasted)
+    user, figures = visit(service, f"jobs/{converted['id']}"), converted["result"]["quantization"]
+    user.sees(f"{figures['worst_relative_error']:.2%} in {figures['worst_tensor']}")
+    exec(user.copy("the code for Transformers"), pasted)
     assert type(pasted["model"]).__name__ == "LlamaForCausalLM"
 
 

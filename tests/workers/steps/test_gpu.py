@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 import torch
 
 from tests.support.checks import assert_identical, save_model
+from tests.workers.quantization.kit import DEQUANTIZE, FIXTURES, llama, quantize
+from tests.workers.quantization.kit import WIDE as QUANTIZABLE
 from tests.workers.steps.kit import ENCODER, Run, build, reshaping_chain, saved
 
 pytestmark = pytest.mark.gpu
@@ -59,6 +63,24 @@ def test_text_positions_agree(tmp_path, method):
 def test_image_positions_agree(tmp_path):
     source = saved(build("ViTModel", ENCODER, image_size=16, patch_size=4), tmp_path / "in")
     assert_agree(source, {"op": "interpolate_positions", "grid": [7, 7]})
+
+
+@pytest.mark.parametrize("scheme", ["fp8_dynamic", "fp8_block", "nf4"])
+def test_quantizing_agrees(tmp_path, scheme):
+    """A GPU may divide by multiplying, so a rare value gets the next code."""
+    source = saved(llama(QUANTIZABLE), tmp_path / "in")
+    gpu, cpu = (Run(source, quantize(scheme), device=device) for device in (DEVICE, "cpu"))
+    assert gpu.manifest.quantization.mean_relative_error == pytest.approx(
+        cpu.manifest.quantization.mean_relative_error, rel=0.01
+    )
+    ours, theirs = (Run(run.folder, DEQUANTIZE).tensors for run in (gpu, cpu))
+    assert max(ours[name].dist(theirs[name]) / theirs[name].norm() for name in theirs) < 0.005
+    assert_agree(cpu.folder, DEQUANTIZE | {"dtype": "float32"})
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "mxfp4", "modelopt"])
+def test_dequantizing_gives_the_same_bits(tmp_path, name):
+    assert_identical(*on_both(shutil.copytree(FIXTURES / name / "input", tmp_path / "in"), DEQUANTIZE))
 
 
 def test_a_full_gpu_falls_back_to_the_cpu_with_a_warning(tmp_path):

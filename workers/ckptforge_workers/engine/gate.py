@@ -42,13 +42,15 @@ def _pass_quantized(packed: View, intentions: Intentions, findings: Findings) ->
     """The plain model that it stands for is checked. Nothing is repaired: quantized tensors cannot be rearranged."""
     checkpoint = packed.checkpoint
     try:
-        plain = as_plain(checkpoint).checkpoint
+        plain, kinds, _ = as_plain(checkpoint)
     except ConversionError as error:
         if error.code in ("incomplete_checkpoint", "corrupt_checkpoint"):
             findings.refuse("unloadable", error.message, error.code)  # type: ignore[arg-type]
         elif error.code != "unsupported_feature":
             raise
-        return Passed(packed, LoadCheck(reason=f"its quantization is not understood ({error.message.split('. ')[0]})"))
+        return Passed(packed, LoadCheck(reason=f"the quantized weights cannot be read: {error.message.split('. ')[0]}"))
+    if not kinds:
+        return Passed(packed, LoadCheck(reason="the config says that it is quantized, but no weight is"))
     view = best_view(plain, intentions)
     if view.model is None:
         return Passed(packed, _checked(view, intentions, findings).check)

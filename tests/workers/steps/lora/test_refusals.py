@@ -82,10 +82,10 @@ def test_config(run, values, code, words):
 
 def test_quantized_base(run):
     packed = read_model(run.base) | {"model.layers.0.self_attn.q_proj.weight": torch.zeros(512, 1, dtype=torch.uint8)}
-    with refused("unsupported_feature", "quantized", "16-bit"):
+    with refused("unsupported_feature", "quantized", "`dequantize`"):
         run.convert(source=save_model(run.folder / "packed", packed))
     edit_json(run.base / "config.json", quantization_config={"quant_method": "gptq"})
-    with refused("unsupported_feature", "quantization_config", "16-bit"):
+    with refused("unsupported_feature", "quantization_config", "`dequantize`"):
         run.convert()
 
 

@@ -12,6 +12,22 @@ export const PRESETS = {
     summary: "An adapter into its base model",
     steps: [{ op: "merge_lora" }],
   },
+  qlora: {
+    title: "Merge a QLoRA",
+    summary: "An adapter into its quantized base",
+    steps: [{ op: "dequantize" }, { op: "merge_lora" }],
+  },
+  fp8: {
+    title: "Quantize to FP8",
+    summary: "Half the size, for vLLM",
+    steps: [{ op: "quantize", scheme: "fp8_dynamic" }],
+  },
+  gguf: {
+    title: "Write GGUF",
+    summary: "One file for llama.cpp",
+    steps: [],
+    output: { format: "gguf", quantization: "q8_0" },
+  },
   positions: {
     title: "Extend positions",
     summary: "A longer context or larger images",
@@ -27,5 +43,7 @@ export const PRESETS = {
 /** The locations and the other settings that the user has entered stay. */
 export function withPreset(recipe, name) {
   const { steps, output } = structuredClone(PRESETS[name]);
-  return { ...recipe, steps, output: { ...recipe.output, dtype: undefined, ...output } };
+  const format = recipe.output?.format === "gguf" ? undefined : recipe.output?.format;
+  const kept = { ...recipe.output, format, dtype: undefined, quantization: undefined };
+  return { ...recipe, steps, output: { ...kept, ...output } };
 }

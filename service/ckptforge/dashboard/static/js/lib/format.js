@@ -5,6 +5,8 @@ const SIZE_UNITS = ["B", "kB", "MB", "GB", "TB"];
 
 export const compact = (number) => COMPACT.format(number);
 
+export const percent = (share) => `${(100 * share).toFixed(2)}%`;
+
 export const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 export function size(bytes) {

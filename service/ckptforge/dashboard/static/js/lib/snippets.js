@@ -18,6 +18,10 @@ export function curlCommand(url, request, needsKey) {
 export function loadingCode({ recipe: { output }, result: { files } }) {
   const uri = pythonString(output.uri);
   const hasLocal = (name) => output.uri.startsWith("/") && files.some((file) => file.name === name);
+  if (output.format === "gguf") {
+    const file = output.uri.endsWith(".gguf") ? output.uri : `${output.uri}/${files[0].name}`;
+    return { "llama.cpp": `llama-server --model ${shellWord(file.startsWith("/") ? file : files[0].name)}` };
+  }
   const ways = { ckptforge: `from ckptforge_workers import load\nstate_dict = load(${uri})` };
   if (hasLocal("adapter_config.json")) {
     return { PEFT: `from peft import PeftModel\nmodel = PeftModel.from_pretrained(base_model, ${uri})` };

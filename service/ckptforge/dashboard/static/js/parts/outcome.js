@@ -1,12 +1,12 @@
 // What a manifest or a plan says of the model: figures, size by module, and files.
 
 import { h } from "../lib/dom.js";
-import { compact, duration, size } from "../lib/format.js";
+import { compact, counted, duration, percent, size } from "../lib/format.js";
 import { button, card, copyButton, facts, prose } from "./widgets.js";
 
 const BARS_AT_FIRST = 8;
 
-export function figures({ model, stats, check, dry_run: isPlan }) {
+export function figures({ model, stats, check, quantization, dry_run: isPlan }) {
   const pairs = [
     ["Parameters", compact(model.parameters)],
     ["Tensors", model.tensors.toLocaleString("en")],
@@ -17,18 +17,28 @@ export function figures({ model, stats, check, dry_run: isPlan }) {
       : [`Time on ${stats.device}`, duration(stats.seconds)],
     ["Peak memory", (isPlan ? "≈ " : "") + size(stats.peak_memory)],
   ];
-  return h("div.card", facts(pairs, "figures"), check && h("div.padded", loading(check, model)));
+  const findings = [...(quantization ? losses(quantization) : []), ...(check ? loading(check, model) : [])];
+  return h("div.card", facts(pairs, "figures"), findings.length > 0 && h("div.padded", facts(findings)));
+}
+
+/** What quantizing lost. */
+function losses({ scheme, tensors, mean_relative_error: mean, worst_relative_error: worst, worst_tensor: name }) {
+  return [
+    ["Quantized", [`${counted(tensors, "tensor")} to `, h("code", scheme)]],
+    ["Mean relative error", percent(mean)],
+    ["Worst relative error", [`${percent(worst)} in `, h("code", name)]],
+  ];
 }
 
 /** What the gate found. */
 function loading({ model_class: checkedAs, reason, excused, unused }, { left_out: leftOut }) {
   const names = (list) => list.length > 0 && h("code", list.join(", "));
-  return facts([
+  return [
     checkedAs ? ["Loads as", h("code", checkedAs)] : ["Loading not checked", prose(reason)],
     ["Changed on purpose", names(excused)],
     ["Not used by the class", names(unused)],
     ["Tied, so not written", names(leftOut)],
-  ]);
+  ];
 }
 
 export function modulesCard(model) {
@@ -74,7 +84,7 @@ export function filesCard(outcome, download) {
     );
   const list = h("ul.files", outcome.files.map(row));
   if (outcome.dry_run) return card("Files to write", null, list);
-  const single = outcome.recipe.output.uri.match(/[^/]*\.(safetensors|pt|pth|bin)$/)?.[0];
+  const single = outcome.recipe.output.uri.match(/[^/]*\.(safetensors|pt|pth|bin|gguf)$/)?.[0];
   const manifest = single ? `${single}.ckptforge.json` : "ckptforge.json";
   return card(
     "Files",
