@@ -25,6 +25,18 @@ class Inputs:
     def lora(self):
         return self._made("lora-1.1b", lambda draft: self._run([({}, ["benchmarks.with_peft", "make", draft])]))
 
+    def llama_cpp_source(self):
+        return self._for_gguf("llama-cpp-source", "fetch") / "llama.cpp"
+
+    def lora_with_tokenizer(self):
+        return self._for_gguf("lora-1.1b-tokenizer", "tokenizer", self.lora(), self.llama_cpp_source())
+
+    def widened(self, model):
+        return self._for_gguf("smollm2-wide", "widen", model)
+
+    def _for_gguf(self, name, *arguments):
+        return self._made(name, lambda draft: self._run([({}, ["benchmarks.make_gguf_inputs", *arguments, draft])]))
+
     def generated_zero3(self, ranks, tensors, parameters):
         options = ["--ranks", ranks, "--tensors", tensors, "--params", parameters]
         return self._made(

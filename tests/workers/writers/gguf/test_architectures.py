@@ -74,6 +74,15 @@ def test_zero_shards_become_a_file_that_runs(tmp_path):
     assert_agrees(to_gguf(source, grow)[0], AutoModelForCausalLM.from_pretrained(tmp_path / "folder"))
 
 
+def test_a_quantized_source_is_dequantized_on_the_way(llama, tmp_path):
+    to_gguf(llama, {"op": "quantize", "scheme": "fp8_dynamic"}, uri=str(tmp_path / "fp8"))
+    with refused("unsupported_feature", "`dequantize`"):
+        to_gguf(tmp_path / "fp8")
+    to_gguf(tmp_path / "fp8", {"op": "dequantize"}, uri=str(tmp_path / "plain"))
+    path, _ = to_gguf(tmp_path / "fp8", {"op": "dequantize"})
+    assert_agrees(path, AutoModelForCausalLM.from_pretrained(tmp_path / "plain"))
+
+
 def test_the_context_ends_with_a_window_that_llama_cpp_does_not_have(llama):
     edit(llama / "config.json", model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=256)
     path, manifest = to_gguf(llama)
@@ -90,7 +99,7 @@ def test_the_context_ends_with_a_window_that_llama_cpp_does_not_have(llama):
         ({"rope_parameters": {**ROPE, "rope_type": "dynamic"}}, "'dynamic' is not handled"),
         ({"rope_parameters": {**YARN, "attention_factor": 1.0}}, "attention_factor"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "`dequantize`"),
+        ({"is_causal": False}, "is_causal"),
     ],
 )
 def test_what_llama_cpp_would_get_wrong_is_refused_by_name(llama, changes, named):

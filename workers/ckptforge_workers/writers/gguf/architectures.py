@@ -44,7 +44,7 @@ ARCHITECTURES = {
         MODEL_ARCH.GEMMA2, {**_GEMMA, "hidden_activation": _GELU}, may_untie=False, window_period=2, layers_of_27b=46
     ),
     "Gemma3ForCausalLM": _GEMMA3,
-    "Gemma3ForConditionalGeneration": _GEMMA3,
+    "Gemma3ForConditionalGeneration": _GEMMA3._replace(fixed={**_GEMMA3.fixed, "final_logit_softcapping": (None,)}),
 }
 
 
@@ -77,7 +77,8 @@ def unsupported(reason: str, advice: str = "") -> ConversionError:
 def text_model(view: View) -> TextModel:
     config = view.checkpoint.config
     if evidence := quantized_by(view.checkpoint):
-        raise unsupported(f"the weights are quantized already ({evidence})", "Begin with a `dequantize` step.")
+        advice = "Put a `dequantize` step first, and choose the file's type with the output's `quantization`."
+        raise unsupported(f"the weights are quantized already ({evidence})", advice)
     if CONFIG not in view.checkpoint.files:
         message = f"A GGUF file holds the model's settings, and the source has no {CONFIG}."
         raise ConversionError("incomplete_checkpoint", f"{message} Put it beside the source, or give a `base`.")
@@ -91,7 +92,7 @@ def text_model(view: View) -> TextModel:
     fields = family_of(view.model.config).fields
     is_composite = any(part.endswith("language_model") for part in view.model.parts)
     model = TextModel(name, ARCHITECTURES[name], fields["text_config"] if is_composite else fields)
-    for key, values in model.architecture.fixed.items():
+    for key, values in {**model.architecture.fixed, "is_causal": (True, None)}.items():
         if model.fields.get(key) not in values:
             raise model.cannot(f"{key} {model.fields.get(key)!r:.100}")
     if model.architecture.arch == MODEL_ARCH.QWEN2 and model.head_size * model.heads != model.fields["hidden_size"]:

@@ -18,9 +18,10 @@ class Blocks(NamedTuple):
 
 
 def _q8_0(values: torch.Tensor) -> Blocks:
-    scale = values.abs().amax(1, keepdim=True) / 127
-    scaled = values * inverse(scale)
-    codes = scaled.add_(scaled.sign(), alpha=_JUST_UNDER_HALF).to(torch.int8)  # halves go away from zero, as in C
+    sizes = values.abs()
+    scale = sizes.amax(1, keepdim=True) / 127
+    # Halves go away from zero, as in C.
+    codes = sizes.mul_(inverse(scale)).add_(_JUST_UNDER_HALF).copysign_(values).to(torch.int8)
     return Blocks((scale.half(), codes), lambda: codes * scale.half().float())
 
 

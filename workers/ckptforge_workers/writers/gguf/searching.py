@@ -5,7 +5,7 @@ Large values count for more, as they do in llama.cpp. Groups are laid along the 
 
 import torch
 
-_STRETCHES = [tenths / 10 for tenths in range(-9, 10, 2)]  # of a grid, in steps
+_STRETCHES = (0, -0.9, -0.7, -0.5, -0.25, 0.25, 0.5, 0.7, 0.9)  # of a grid, in steps
 
 
 def inverse(scale: torch.Tensor) -> torch.Tensor:
@@ -15,49 +15,51 @@ def inverse(scale: torch.Tensor) -> torch.Tensor:
 
 def peaks(groups: torch.Tensor) -> torch.Tensor:
     """The value of each row that is furthest from zero."""
-    return groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    return groups.gather(1, groups.abs().max(1, keepdim=True).indices)
 
 
 def best_scales(groups: torch.Tensor, middle: int) -> torch.Tensor:
     """For each row, as a scale times codes from `-middle` to `middle - 1`."""
     peak = peaks(groups).view(-1)
     values = groups.T.contiguous() * inverse(-peak)
-    weights = values.square()
-    weighted = weights * values
-    best_gain, best = torch.zeros_like(peak), torch.zeros_like(peak)
-    for stretch in (0, *_STRETCHES):
-        codes = (values * (middle + stretch)).round_().clamp_(max=middle - 1, min=-middle)
-        overlap = (weighted * codes).sum(0)
-        scale = overlap * inverse(codes.square_().mul_(weights).sum(0))
-        gain = scale * overlap
-        best = scale.where(gain > best_gain, best)
-        best_gain = gain.maximum(best_gain)
-    return best * -peak
+    _, squares, overlap = _sums(values, values.square(), values, middle, range(-middle, middle))
+    scale = overlap * inverse(squares)
+    return _best(scale * overlap, scale)[0] * -peak
 
 
 def best_scales_and_floors(groups: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each row, as a scale times codes from 0 to `top`, plus a floor that is not above zero."""
-    values = groups.T.contiguous()
-    size = values.abs().amax(0)
-    values = values * inverse(size)
+    size = groups.abs().amax(1)
+    values = groups.T.contiguous() * inverse(size)
     weights = values.abs().add_(values.square().mean(0).sqrt_())
     lowest = values.amin(0).clamp_(max=0)
     spread = (values - lowest).mul_(inverse(values.amax(0) - lowest))
+    codes, squares, overlap = _sums(values, weights, spread, top, range(top + 1))
     total, value_sum = weights.sum(0), (weights * values).sum(0)
-    best_gain, best_scale, best_floor = torch.zeros_like(size), torch.zeros_like(size), lowest
-    for stretch in (0, *_STRETCHES):
-        codes = (spread * (top + stretch)).round_().clamp_(max=top)
-        weighted = weights * codes
-        code_sum, square_sum, overlap = weighted.sum(0), codes.mul_(weighted).sum(0), weighted.mul_(values).sum(0)
-        determinant = total * square_sum - code_sum.square()
-        # Where all codes are the same, the fit has no one answer.
-        floor = (square_sum * value_sum - code_sum * overlap) / determinant
-        floor = floor.where(determinant > 1e-5 * total * square_sum, lowest).clamp_(max=0)
-        scale = ((overlap - floor * code_sum) * inverse(square_sum)).clamp_(min=0)
-        gain = scale * (2 * overlap - scale * square_sum - 2 * floor * code_sum) + floor * (
-            2 * value_sum - floor * total
-        )
-        is_better = gain > best_gain
-        best_scale, best_floor = scale.where(is_better, best_scale), floor.where(is_better, best_floor)
-        best_gain = gain.maximum(best_gain)
-    return best_scale * size, best_floor * size
+    determinant = total * squares - codes.square()
+    floor = (squares * value_sum - codes * overlap) / determinant
+    # Where all codes are the same, the fit has no one answer.
+    floor = floor.where(determinant > 1e-5 * total * squares, lowest).clamp_(max=0)
+    scale = ((overlap - floor * codes) * inverse(squares)).clamp_(min=0)
+    gain = scale * (2 * overlap - scale * squares - 2 * floor * codes) + floor * (2 * value_sum - floor * total)
+    scale, floor = _best(gain, scale, floor)
+    return scale * size, floor * size
+
+
+def _sums(values: torch.Tensor, weights: torch.Tensor, spread: torch.Tensor, steps: int, valid: range) -> torch.Tensor:
+    """Weighted, for each grid and group: of the codes, of their squares, and of their products with the values."""
+    sums = values.new_empty(3, len(_STRETCHES), values.shape[1])
+    codes, weighted = torch.empty_like(values), torch.empty_like(values)
+    for grid, stretch in enumerate(_STRETCHES):
+        torch.mul(spread, steps + stretch, out=codes).round_().clamp_(valid[0], valid[-1])
+        torch.mul(weights, codes, out=weighted)
+        torch.sum(weighted, 0, out=sums[0, grid])
+        torch.sum(codes.mul_(weighted), 0, out=sums[1, grid])
+        torch.sum(weighted.mul_(values), 0, out=sums[2, grid])
+    return sums
+
+
+def _best(gain: torch.Tensor, *candidates: torch.Tensor) -> list[torch.Tensor]:
+    """Those of the grid that takes the most off each group's squared error."""
+    grid = gain.max(0, keepdim=True).indices
+    return [candidate.gather(0, grid)[0] for candidate in candidates]
