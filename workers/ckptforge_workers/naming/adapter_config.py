@@ -2,17 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from ckptforge.errors import ConversionError
-from ckptforge.recipe.patterns import Pattern
 from ckptforge.storage import File
 from ckptforge.storage.file_names import ADAPTER_CONFIG
 from ckptforge_workers.checkpoint import Origin
-
-T = TypeVar("T")
+from ckptforge_workers.naming.module_patterns import ModulePatterns
 
 
 class AdapterConfig(BaseModel):
@@ -60,17 +58,18 @@ class AdapterConfig(BaseModel):
         return self.model_extra or {}
 
     @cached_property
-    def _patterns(self) -> dict[str, Pattern]:
-        return {key: Pattern(rf"(.*\.)?({key})$") for key in (*self.alpha_pattern, *self.rank_pattern)}
+    def _alphas(self) -> ModulePatterns[float]:
+        return ModulePatterns(self.alpha_pattern)
 
-    def _first_match(self, values: Mapping[str, T], name: str, default: T | None) -> T | None:
-        return next((value for key, value in values.items() if self._patterns[key].match(name)), default)
+    @cached_property
+    def _ranks(self) -> ModulePatterns[int]:
+        return ModulePatterns(self.rank_pattern)
 
     def alpha_of(self, name: str) -> float | None:
-        return self._first_match(self.alpha_pattern, name, self.lora_alpha)
+        return self._alphas.get(name, self.lora_alpha)
 
     def rank_of(self, name: str) -> int | None:
-        return self._first_match(self.rank_pattern, name, self.r)
+        return self._ranks.get(name, self.r)
 
     def saves_whole(self, tensor: str) -> bool:
         """Whether `modules_to_save` covers the tensor. PEFT compares the ends of module names, even mid-segment."""
