@@ -1,9 +1,12 @@
-"""Many small byte ranges, fetched with few requests and no copies."""
+"""Many small byte ranges, fetched with few requests. Only the smallest are copied."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, wait
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from ckptforge.storage import File
 from ckptforge_workers.tensors.checksums import Check
@@ -20,6 +23,55 @@ class Extent(NamedTuple):
     offset: int
     length: int
     checksum: Check | None = None  # of a run of bytes that this is part of
+
+
+class Part(Protocol):
+    def extent(self, start: int, stop: int) -> Extent: ...
+
+
+class Stripe(NamedTuple):
+    """Bytes that lie in small equal shares, one at `offset` in each part. Past `length` they are padding."""
+
+    parts: Sequence[Part]
+    offset: int
+    share: int
+    length: int
+
+    @property
+    def shares(self) -> int:
+        return -(-self.length // self.share)
+
+
+Wanted = tuple[Extent | Stripe, memoryview]
+
+
+class _Table:
+    """Neighbouring stripes, fetched as one row from each part. A buffer for each share would cost ranks x tensors."""
+
+    def __init__(self, stripes: list[tuple[Stripe, memoryview]]) -> None:
+        self._stripes = stripes
+        first, last = stripes[0][0], stripes[-1][0]
+        self._parts, self._start, self._stop = first.parts, first.offset, last.offset + last.share
+        self._rows = np.empty((max(stripe.shares for stripe, _ in stripes), self._stop - self._start), np.uint8)
+
+    def wanted(self) -> list[tuple[Extent, memoryview]]:
+        return [(self._parts[at].extent(self._start, self._stop), row.data) for at, row in enumerate(self._rows)]
+
+    def hand_out(self) -> None:
+        for stripe, buffer in self._stripes:
+            column = stripe.offset - self._start
+            buffer[:] = self._rows[:, column : column + stripe.share].ravel()[: stripe.length].data
+
+
+def _tables(wanted: Iterable[Wanted]) -> list[_Table]:
+    stripes = [(piece, buffer) for piece, buffer in wanted if isinstance(piece, Stripe)]
+    runs: list[list[tuple[Stripe, memoryview]]] = []
+    for stripe, buffer in sorted(stripes, key=lambda item: (id(item[0].parts), item[0].offset)):
+        last = runs[-1][-1][0] if runs else None
+        if not (last and last.parts is stripe.parts and last.offset + last.share == stripe.offset):
+            runs.append([])
+        runs[-1].append((stripe, buffer))
+    return list(map(_Table, runs))
 
 
 @dataclass(slots=True)
@@ -49,9 +101,17 @@ class _Request:
             checksum.add(offset, buffers, crc if len(buffers) == len(self.buffers) else None)
 
 
-def fetch(wanted: Iterable[tuple[Extent, memoryview]], requests: Executor | None = None) -> None:
+def fetch(wanted: Iterable[Wanted], requests: Executor | None = None) -> None:
     """Fill each buffer from its extent. With `requests`, remote ones are sent side by side."""
-    joined = _join(wanted)
+    wanted = list(wanted)
+    tables = _tables(wanted)
+    extents = [(piece, buffer) for piece, buffer in wanted if isinstance(piece, Extent)]
+    _send(_join(chain(extents, *(table.wanted() for table in tables))), requests)
+    for table in tables:
+        table.hand_out()
+
+
+def _send(joined: list[_Request], requests: Executor | None) -> None:
     if requests is None or len(joined) < 2 or not any(request.file.store.remote for request in joined):
         for request in joined:
             request.send()

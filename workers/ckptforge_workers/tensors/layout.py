@@ -2,14 +2,17 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
 
 from ckptforge_workers.tensors.arithmetic import Tiled
 from ckptforge_workers.tensors.dtypes import common_dtype
+from ckptforge_workers.tensors.fetching import Extent, Stripe
 from ckptforge_workers.tensors.lazy import LazyTensor, Range, Stored
+
+_SMALL_SHARE_BYTES = 4096  # copying this much is quicker than giving it a buffer of its own
 
 
 def _cat(values: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
@@ -63,7 +66,7 @@ class _Chain(_Pieces):
 
 
 class _Striped(_Pieces):
-    def __init__(self, parts: Sequence[LazyTensor], offset: int, shape: Sequence[int]) -> None:
+    def __init__(self, parts: Sequence[Stored], offset: int, shape: Sequence[int]) -> None:
         super().__init__(shape, [parts[0]])
         self._parts, self._offset = parts, offset
         self._share = -(-self.numel // len(parts))
@@ -76,6 +79,13 @@ class _Striped(_Pieces):
             ranges.append(Range(self._parts[index], self._offset + within, self._offset + within + count))
             start += count
         return ranges
+
+    def extents(self, start: int, stop: int) -> Iterator[Extent | Stripe]:
+        width = self.dtype.itemsize
+        if stop - start == self.numel and 0 < self._share * width <= _SMALL_SHARE_BYTES:
+            yield Stripe(self._parts, self._offset * width, self._share * width, self.nbytes)
+        else:
+            yield from super().extents(start, stop)
 
 
 class _Strided(LazyTensor):
@@ -150,7 +160,7 @@ def concat(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     return Tiled(lambda _, *rows: _cat(rows, 1), parts, chain.shape, chain.dtype, outer, arithmetic=False)
 
 
-def striped(parts: Sequence[LazyTensor], offset: int, shape: Sequence[int]) -> LazyTensor:
+def striped(parts: Sequence[Stored], offset: int, shape: Sequence[int]) -> LazyTensor:
     """A tensor cut into equal shares, one at `offset` in each part, the tail being padding.
 
     All parts are stored alike. The list is shared, not copied, so memory does not grow with ranks x tensors.

@@ -10,7 +10,7 @@ from ckptforge import limits
 from ckptforge.storage import File
 from ckptforge_workers.tensors.checksums import Check
 from ckptforge_workers.tensors.dtypes import dtype_name, is_packed
-from ckptforge_workers.tensors.fetching import Extent, fetch
+from ckptforge_workers.tensors.fetching import Extent, Stripe, Wanted, fetch
 
 CPU = torch.device("cpu")
 Shape = tuple[int, ...]
@@ -57,7 +57,7 @@ class LazyTensor:
         """Those elements, flat, given the values of `inputs`."""
         raise NotImplementedError
 
-    def extents(self, start: int, stop: int) -> Iterator[Extent]:
+    def extents(self, start: int, stop: int) -> Iterator[Extent | Stripe]:
         """Where a verbatim tensor's bytes lie."""
         for piece in self.inputs(start, stop):
             yield from piece.tensor.extents(piece.start, piece.stop)
@@ -96,7 +96,11 @@ class Stored(LazyTensor):
 
     def extents(self, start: int, stop: int) -> Iterator[Extent]:
         width = self.dtype.itemsize
-        yield Extent(self.file, self.offset + start * width, (stop - start) * width, self.checksum)
+        yield self.extent(start * width, stop * width)
+
+    def extent(self, start: int, stop: int) -> Extent:
+        """Of a range of its bytes."""
+        return Extent(self.file, self.offset + start, stop - start, self.checksum)
 
 
 class _Node:
@@ -114,7 +118,7 @@ class _Node:
         for child in self.children or ():
             yield from child.walk()
 
-    def extents(self) -> list[Extent]:
+    def extents(self) -> list[Extent | Stripe]:
         tensor, start, stop = self.range
         return list(tensor.extents(start, stop))
 
@@ -131,6 +135,10 @@ class _Node:
         return torch.empty(0, dtype=tensor.dtype) if self.data is None else self.data.view(tensor.dtype)
 
 
+def _overhead(extent: Extent | Stripe) -> int:
+    return extent.shares * (_BOOKKEEPING_BYTES + extent.share) if isinstance(extent, Stripe) else _BOOKKEEPING_BYTES
+
+
 class Reading:
     """What it takes to produce one range: the bytes to fetch, and the memory held meanwhile."""
 
@@ -139,10 +147,10 @@ class Reading:
         nodes = list(self._root.walk())
         self._leaves = [(node, node.extents()) for node in nodes if node.children is None and node.nbytes]
         self.stored_bytes = sum(leaf.nbytes for leaf, _ in self._leaves)
-        extents = sum(len(extents) for _, extents in self._leaves)
-        self.memory = sum(node.nbytes for node in nodes) + _BOOKKEEPING_BYTES * (len(nodes) + extents)
+        fetching = sum(_overhead(extent) for _, extents in self._leaves for extent in extents)
+        self.memory = sum(node.nbytes for node in nodes) + _BOOKKEEPING_BYTES * len(nodes) + fetching
 
-    def wanted(self, allocate: Allocate = new_buffer) -> Iterator[tuple[Extent, memoryview]]:
+    def wanted(self, allocate: Allocate = new_buffer) -> Iterator[Wanted]:
         """Buffers for `fetch` to fill. Readings that are fetched together share requests."""
         for leaf, extents in self._leaves:
             leaf.data = allocate(leaf.nbytes)

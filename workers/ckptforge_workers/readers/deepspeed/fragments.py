@@ -14,7 +14,7 @@ from ckptforge_workers.readers.deepspeed.model_states import ModelStates
 from ckptforge_workers.readers.deepspeed.partitions import require_alike, share_of, wrong_size
 from ckptforge_workers.readers.deepspeed.refusals import unsupported
 from ckptforge_workers.readers.torch_save.zips import Zip, ZipEntry
-from ckptforge_workers.tensors import LazyTensor, Stored, striped
+from ckptforge_workers.tensors import Stored, striped
 from ckptforge_workers.tensors.checksums import Checksum, TransientChecksum
 
 
@@ -36,7 +36,7 @@ def read_frozen(files: TagFiles, first: ModelStates, part: int, wanted: bool) ->
     turns: dict[object, threading.Lock] = {}
 
     def read_rank(file: File) -> _Rank:
-        entries = _entries(file)
+        entries = _entries(file, 0 if shapes else 1)  # with no fragment to find, only the pickle matters
         layout = _layout(entries) or file
         with turns.setdefault(layout, threading.Lock()):
             if layout not in known:
@@ -72,9 +72,9 @@ def _fragments(states: ModelStates, shapes: Shapes) -> list[Stored]:
     return fragments
 
 
-def _entries(file: File) -> dict[str, ZipEntry]:
+def _entries(file: File, most: int) -> dict[str, ZipEntry]:
     with tolerating("corrupt_checkpoint"):
-        return Zip(file).entries
+        return Zip(file, most_entries=most).entries
     return {}  # parsing it will say what it is
 
 
@@ -96,7 +96,7 @@ def _layout(entries: dict[str, ZipEntry]) -> object:
     return (checksums, hash(places)) if checksums else None
 
 
-class _Fragments(Sequence[LazyTensor]):
+class _Fragments(Sequence[Stored]):
     """One tensor's fragment on each rank, made when asked for: ranks x tensors of them would fill memory."""
 
     def __init__(self, ranks: Sequence[_Rank], index: int, sample: Stored) -> None:
@@ -105,7 +105,7 @@ class _Fragments(Sequence[LazyTensor]):
     def __len__(self) -> int:
         return len(self._ranks)
 
-    def __getitem__(self, rank: int) -> LazyTensor:  # type: ignore[override]  # it is never sliced
+    def __getitem__(self, rank: int) -> Stored:  # type: ignore[override]  # it is never sliced
         file, places, crcs, begun = self._ranks[rank]
         offset, start, size = places[3 * self._index : 3 * self._index + 3]
         checksum = TransientChecksum(begun, file, (start, size), crcs[self._index]) if size else None

@@ -29,10 +29,13 @@ class ZipEntry:
 
 
 class Zip:
-    """The archive that lies in `file` from `start` for `length` bytes; by default, the whole file."""
+    """The archive that lies in `file` from `start` for `length` bytes; by default, the whole file.
 
-    def __init__(self, file: File, start: int = 0, length: int | None = None) -> None:
-        self.file, self._start = file, start
+    With `most_entries`, only the first are listed, which is good for comparing archives and not for reading them.
+    """
+
+    def __init__(self, file: File, start: int = 0, length: int | None = None, most_entries: int = 0) -> None:
+        self.file, self._start, self._most_entries = file, start, most_entries
         self._length = file.size - start if length is None else length
         file.require_range(start, self._length)
         self._held, self._held_offset = b"", 0
@@ -120,9 +123,10 @@ class Zip:
         return entries
 
     def _parse_entries(self, directory: bytes) -> dict[str, ZipEntry]:
-        entries, position = {}, 0
+        entries: dict[str, ZipEntry] = {}
+        position = 0
         text = directory.decode("latin-1")  # one character for each byte
-        while position < len(directory):
+        while position < len(directory) and not 0 < self._most_entries <= len(entries):
             record = _CENTRAL.unpack_from(directory, position)
             signature, flags, method, crc, packed, size, name_length, extra_length, comment_length, offset = record
             name_end = position + _CENTRAL.size + name_length
