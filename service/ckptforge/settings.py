@@ -57,6 +57,7 @@ class Settings(BaseModel):
     webhook_hosts: _Words = Field(default_factory=list)
     s3_public_url: str | None = None
     memory_budget: Size = Field(128 * 2**20, ge=_LEAST_BUDGET)
+    threads: int | None = Field(None, ge=1, le=4096)
     lease_seconds: float = Field(30, ge=1, le=86_400)
     max_attempts: int = Field(3, ge=1, le=100)
     retry_seconds: float = Field(5, ge=0, le=86_400)
@@ -120,3 +121,7 @@ class Settings(BaseModel):
 def memory_budget_or_default(budget: int | str | None) -> int:
     budget = os.environ.get(f"{PREFIX}MEMORY_BUDGET") if budget is None else budget
     return Settings.checked({} if budget in (None, "") else {"memory_budget": budget}).memory_budget
+
+
+def threads_from_environment() -> int | None:
+    return Settings.checked({"threads": os.environ.get(f"{PREFIX}THREADS", "").strip() or None}).threads

@@ -23,6 +23,7 @@ from ckptforge.schemas.progress import Phase, Progress
 from ckptforge.storage import Storage
 from ckptforge.storage.store import Receipt
 from ckptforge_workers.description.client import answerer
+from ckptforge_workers.engine.cores import usable_cores
 from ckptforge_workers.engine.forward.check import require_runnable
 from ckptforge_workers.engine.output_dtypes import warn_of_stored_dtypes
 from ckptforge_workers.engine.runtime import choose_device, peak_memory
@@ -43,6 +44,7 @@ class RunOptions:
     storage: Storage = field(default_factory=Storage)
     on_progress: Callable[[Progress], None] = lambda _: None
     fence: Fence = field(default_factory=Fence)
+    threads: int | None = None  # by default, one for each usable core
 
 
 class Blueprint(NamedTuple):
@@ -106,7 +108,8 @@ def prepare(recipe: Recipe, options: RunOptions) -> Prepared:
     planned = Outcome.model_validate({**outcome, "sizes": sizes}).model_dump_json()
     digest = hashlib.sha256(answerer() + planned.encode()).hexdigest()
     remote = any(storage.store(uri).remote for uri in storage.opened), bool(target and target.store.remote)
-    sizing = Sizing.choose(options.memory_budget, len(storage.opened), *remote, device.type == "cuda")
+    threads = options.threads or usable_cores()
+    sizing = Sizing.choose(options.memory_budget, threads, len(storage.opened), *remote, device.type == "cuda")
     evaluator = Evaluator(device, model.findings, model.leeway)
     publication = Publication(target, sizes, replacement, options.fence) if target else None
     blueprint = Blueprint(outcome["recipe"], sizes, digest)

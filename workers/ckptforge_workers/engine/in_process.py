@@ -10,7 +10,7 @@ import torch
 from ckptforge.recipe import Recipe
 from ckptforge.schemas.manifest import Manifest, Plan
 from ckptforge.schemas.progress import Progress
-from ckptforge.settings import memory_budget_or_default
+from ckptforge.settings import memory_budget_or_default, threads_from_environment
 from ckptforge.storage import Storage
 from ckptforge_workers.engine import conversion
 from ckptforge_workers.engine.conversion import RunOptions
@@ -39,14 +39,16 @@ def convert(
     An interrupt that comes too late is raised once the output is finished, with the manifest as its `manifest`.
     """
     budget = memory_budget_or_default(memory_budget)
-    options = RunOptions(budget, device, on_progress=on_progress or (lambda _: None))
+    options = RunOptions(
+        budget, device, on_progress=on_progress or (lambda _: None), threads=threads_from_environment()
+    )
     with coded_faults(), exact_arithmetic():
         return conversion.convert(Recipe.parse(recipe), options)
 
 
 def plan(recipe: RecipeLike, *, memory_budget: int | str | None = None) -> Plan:
     """What `convert` would do or refuse, from metadata. Nothing is written, and the output may be left out."""
-    options = RunOptions(memory_budget_or_default(memory_budget), "cpu")
+    options = RunOptions(memory_budget_or_default(memory_budget), "cpu", threads=threads_from_environment())
     with coded_faults(), exact_arithmetic():
         return conversion.plan(conversion.prepare(Recipe.parse(recipe), options))
 

@@ -56,7 +56,7 @@ def _convert(line: "_Line", assignment: Assignment) -> Ending:
     if may_have_begun and (manifest := recover(Target(lease.recipe["output"]["uri"], storage), fence)):
         return Ending(manifest.model_dump(mode="json"))
     recipe = Recipe.parse(lease.recipe)
-    options = RunOptions(settings.memory_budget, assignment.device, storage, line.report, fence)
+    options = RunOptions(settings.memory_budget, assignment.device, storage, line.report, fence, settings.threads)
     if lease.dry_run:
         return Ending(plan(prepare(recipe, options)).model_dump(mode="json"))
     result = convert(recipe, options).model_dump(mode="json")

@@ -1,9 +1,10 @@
 """Moves each byte once: blocks are read and computed side by side, then hashed and written in order."""
 
 import hashlib
-import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -16,12 +17,11 @@ from ckptforge_workers.streaming.blocks import Block, cut
 from ckptforge_workers.streaming.evaluator import Evaluator
 from ckptforge_workers.streaming.files import Deferred, OutputFile, Values
 from ckptforge_workers.streaming.slabs import ALIGNMENT, Slab, SlabPool, pinnable
-from ckptforge_workers.tensors.fetching import Extent, fetch
+from ckptforge_workers.tensors.fetching import Wanted, fetch
 from ckptforge_workers.tensors.lazy import Allocate
 
 _MIB = 2**20
 _REQUEST_THREADS = 32
-_MOST_COMPUTE_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,14 @@ class Sizing:
 
     block_memory: int
     blocks: int
-    threads: int
+    threads: int  # that compute at once
+    makers: int  # from a remote source there are more, since most are waiting for it
     upload_memory: int
 
     @classmethod
-    def choose(cls, budget: int, source_files: int, remote_source: bool, remote_output: bool, on_gpu: bool) -> Self:
+    def choose(
+        cls, budget: int, threads: int, source_files: int, remote_source: bool, remote_output: bool, on_gpu: bool
+    ) -> Self:
         upload_memory = budget // 2 if remote_output else 0
         room = budget - upload_memory
         # A block can need one request for each rank, so more ranks call for larger blocks.
@@ -42,11 +45,9 @@ class Sizing:
         block_memory = max(1, min(wanted, room // 2))
         if on_gpu:
             block_memory = pinnable(block_memory)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores = min(cores, _MOST_COMPUTE_THREADS)
         # From a disk, blocks beyond those that keep every thread busy only push each other out of the cache.
-        blocks = max(1, min(room // block_memory, 16 if remote_source else 2 * cores + 4))
-        return cls(block_memory, blocks, blocks if remote_source else cores, upload_memory)
+        blocks = max(1, min(room // block_memory, 16 if remote_source else 2 * threads + 4))
+        return cls(block_memory, blocks, threads, blocks if remote_source else threads, upload_memory)
 
 
 class Pipeline:
@@ -57,7 +58,8 @@ class Pipeline:
         self._sizing, self._evaluator, self._on_written = sizing, evaluator, on_written
         self._slabs = SlabPool(sizing.block_memory, sizing.blocks, evaluator.device)
         self._requests = ThreadPoolExecutor(_REQUEST_THREADS, "request")
-        self._makers = ThreadPoolExecutor(sizing.threads, "make")
+        self._makers = ThreadPoolExecutor(sizing.makers, "make")
+        self._turns = threading.Semaphore(sizing.threads)
         # One thread each, which keeps their work in the order in which it was handed in.
         self._hasher = ThreadPoolExecutor(1, "hash")
         self._writer = ThreadPoolExecutor(1, "write")
@@ -103,7 +105,7 @@ class Pipeline:
     def _make(self, block: Block, slab: Slab) -> memoryview:
         # Aligned as in the file, so that each tensor's bytes can be viewed in its dtype.
         data = slab.take(block.size, block.offset % ALIGNMENT)
-        fill_block(block, data, slab.take, self._evaluator, self._requests)
+        fill_block(block, data, slab.take, self._evaluator, self._requests, self._turns)
         return data.numpy().data
 
     def _hash(self, block: Block, made: Future[memoryview | None], digest: "hashlib._Hash") -> memoryview | None:
@@ -128,10 +130,15 @@ class Pipeline:
 
 
 def fill_block(
-    block: Block, data: torch.Tensor, allocate: Allocate, evaluator: Evaluator, requests: Executor | None = None
+    block: Block,
+    data: torch.Tensor,
+    allocate: Allocate,
+    evaluator: Evaluator,
+    requests: Executor | None = None,
+    turn: AbstractContextManager[object] | None = None,
 ) -> None:
     """Put all but the deferred pieces of a block into `data`."""
-    wanted: list[tuple[Extent, memoryview]] = []
+    wanted: list[Wanted] = []
     values = []
     for segment, place in block.places():
         piece, reading, target = segment.piece, segment.reading, data[place]
@@ -142,5 +149,6 @@ def fill_block(
             wanted += reading.wanted(partial(target.narrow, 0, 0) if piece.tensor.verbatim else allocate)
             values.append((piece, reading, target))
     fetch(wanted, requests)
-    for piece, reading, target in values:
-        evaluator.fill(piece, reading, target)
+    with turn or nullcontext():
+        for piece, reading, target in values:
+            evaluator.fill(piece, reading, target)
