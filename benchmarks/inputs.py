@@ -47,6 +47,9 @@ class Inputs:
     def generated_megatron(self, format):
         return self._made(f"megatron-{format}", lambda draft: self._run([({}, ["benchmarks.megatron", draft, format])]))
 
+    def generated_fsdp(self, kind):
+        return self._made(f"fsdp-{kind}", lambda draft: self._run([({}, ["benchmarks.make_fsdp", draft, kind])]))
+
     def _made(self, name, make):
         path, draft = self.folder / name, self.folder / f"{name}.draft"
         if not path.exists():

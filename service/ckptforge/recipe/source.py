@@ -19,7 +19,7 @@ class Source(Model):
     uri: Location
     """A file or a folder: a path, s3:// or hf://."""
     checkpoint: Count | Literal["latest"] | None = None
-    """In a run folder that holds several checkpoint-N: a number, or `latest`."""
+    """In a run folder with several saves, such as checkpoint-N: a step's number, or `latest`."""
     tag: Name | None = None
     """The DeepSpeed tag. Default: the one that `latest` names, else the only one."""
     key: Name | None = None

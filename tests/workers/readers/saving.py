@@ -68,3 +68,13 @@ def save_dcp(folder, state, boxes=None, prepare=lambda chunk, _corner: chunk, **
         writer = dcp.FileSystemWriter(folder, sync_files=False, **options)
         dcp.save(state, storage_writer=writer, planner=_BoxPlanner(boxes or {}, prepare), no_dist=True)
     return folder
+
+
+def save_rank_safetensors(folder, state, boxes, rank, homes):
+    """One rank's files, by torch's writer. `homes` has the number of each tensor's file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    planner = _BoxPlanner(boxes, lambda chunk, _corner: chunk)
+    planner.set_up_planner(state)
+    writer = dcp.HuggingFaceStorageWriter(str(folder), homes, save_distributed=True)
+    writer.sync_files = False
+    writer.write_data(writer.prepare_global_plan([planner.create_local_plan()] * (rank + 1))[rank], planner).wait()

@@ -44,7 +44,8 @@ def read_layout(file: File, offset: int, kind: Kind) -> Layout:
         start = storage_offset(file, archive, ref)
         if archive.pickle_offset < start < offset + _MOST_HEAD_BYTES:
             view = view_at(file, start, ref)
-            is_plain = isinstance(view, Stored) and view.nbytes == ref.storage.nbytes
+            is_aligned = (start - offset) % dtype.itemsize == 0
+            is_plain = isinstance(view, Stored) and view.nbytes == ref.storage.nbytes and is_aligned
             return Layout(file.read(offset, start - offset), ref, view.grain, is_plain)
     message = f"{file.uri} does not hold at byte {offset:,} what .metadata says. They are not from one save."
     raise ConversionError("corrupt_checkpoint", message)
@@ -62,7 +63,7 @@ class Chunks:
         tiling: Tiling,
         dtype: torch.dtype,
         places: Iterator[Place],
-        files: Mapping[int, File],
+        files: Mapping[int, Stored],  # each as one run of bytes
         layouts: Mapping[Kind, Layout],
     ) -> None:
         self.tiling, self.dtype, self._files, self._layouts = tiling, dtype, files, layouts
@@ -80,45 +81,50 @@ class Chunks:
 class _Chunk(LazyTensor):
     copies = 0
 
-    def __init__(self, among: Chunks, number: int, file: File, offset: int, kind: Kind, guess: Layout) -> None:
+    def __init__(self, among: Chunks, number: int, data: Stored, offset: int, kind: Kind, guess: Layout) -> None:
         super().__init__(guess.ref.shape, guess.ref.dtype, grain=guess.grain)
         self._among, self._number, self._kind, self._guess = among, number, kind, guess
-        self._file, self._offset, self._values_offset = file, offset, offset + len(guess.head)
+        self._data, self._file = data, data.file
+        self._offset, self._values_offset = offset, offset + len(guess.head)
 
     def inputs(self, start: int, stop: int) -> list[Range]:
-        head = len(self._guess.head) if start == 0 else 0
-        descriptor = _DESCRIPTOR.size if stop == self.numel and self._guess.is_plain else 0
-        data = Stored(self._file, self._offset, (self._kind[2],), torch.uint8)
-        end = len(self._guess.head) + self.nbytes
-        values = Range(self._values(self._guess), start, stop)
-        return [Range(data, 0, head), values, Range(data, end, end + descriptor)]
+        """Its first values come with the head before them, and its last with the descriptor after them."""
+        first = self._values_offset + start * self.dtype.itemsize if start else self._offset
+        if not self._guess.is_plain:
+            head = Range(self._data, self._offset, self._offset if start else self._values_offset)
+            return [head, Range(self._values(self._guess), start, stop)]
+        end = self._values_offset + stop * self.dtype.itemsize + (_DESCRIPTOR.size if stop == self.numel else 0)
+        return [Range(self._data, first, end)]
 
     def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        head, found, descriptor = values
-        if own := self._own_layout(head):
+        data = values[0].numpy().data
+        first = 0 if start else len(self._guess.head)
+        if own := self._own_layout(data[:first]):
             return self._values(own).read(start, stop)
-        if self._guess.is_plain:
-            self._check(start, found, descriptor)
-        return found
+        if not self._guess.is_plain:
+            return values[1]
+        end = first + (stop - start) * self.dtype.itemsize
+        self._check(start, data[first:end], data[end:])
+        return values[0][first:end].view(self.dtype)
 
-    def _own_layout(self, head: torch.Tensor) -> Layout | None:
+    def _own_layout(self, head: memoryview) -> Layout | None:
         """None where the guess is right."""
         among, number, guessed = self._among, self._number, self._guess.head
         if not among.confirmed[number] and number not in among.exceptions:
-            if guessed == (head.numpy().tobytes() or self._file.read(self._offset, len(guessed))):
+            if guessed == (bytes(head) or self._file.read(self._offset, len(guessed))):
                 among.confirmed[number] = True
             else:
                 among.exceptions[number] = read_layout(self._file, self._offset, self._kind)
         return among.exceptions.get(number)
 
-    def _check(self, start: int, values: torch.Tensor, descriptor: torch.Tensor) -> None:
+    def _check(self, start: int, values: memoryview, descriptor: memoryview) -> None:
         fresh = Checksum(self._file, self._values_offset, self.nbytes, 0, "one of its chunks")
         checksum = self._among.checksums.setdefault(self._number, fresh)
-        if descriptor.numel():
-            signature, crc = _DESCRIPTOR.unpack(descriptor.numpy().data)
+        if descriptor:
+            signature, crc = _DESCRIPTOR.unpack(descriptor)
             checksum.expected = crc if signature == b"PK\x07\x08" else 0
-        checksum.add(self._values_offset + start * self.dtype.itemsize, [values.view(torch.uint8).numpy().data])
-        if checksum.is_done and (checksum.expected or descriptor.numel()):
+        checksum.add(self._values_offset + start * self.dtype.itemsize, [values])
+        if checksum.is_done and (checksum.expected or descriptor):
             self._among.checksums.pop(self._number, None)
 
     def _values(self, layout: Layout) -> LazyTensor:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+import torch
+
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
@@ -12,7 +14,7 @@ from ckptforge_workers.readers.dcp.chunks import Chunks, Kind, Layout, read_layo
 from ckptforge_workers.readers.dcp.metadata import FAULTS, Metadata, Place
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 from ckptforge_workers.readers.torch_save.torch_file import ZipArchive
-from ckptforge_workers.tensors import LazyTensor, zeros
+from ckptforge_workers.tensors import LazyTensor, Stored, zeros
 from ckptforge_workers.tensors.mosaic import Mosaic, tiling_of
 
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
@@ -31,7 +33,7 @@ class DistributedCheckpoint:
             self._metadata = Metadata(metadata)
         self.entries, self.objects = self._metadata.tensors, self._metadata.objects
         self.ranks = len({named[1] for name in self._metadata.file_names if (named := _DATA_FILE.fullmatch(name))})
-        self._files: dict[int, File] = {}
+        self._files: dict[int, Stored] = {}
         self._layouts: dict[Kind, Layout] = {}
 
     @classmethod
@@ -60,7 +62,7 @@ class DistributedCheckpoint:
         with self._understood():
             file, offset, length = self._metadata.place_of_object(name)
         self._open({file: offset + length})
-        return ZipArchive(self._files[file], offset, length).root
+        return ZipArchive(self._files[file].file, offset, length).root
 
     def tensors(self, names: Iterable[str]) -> dict[str, LazyTensor]:
         """Ask for all at once: the few requests that it takes then go side by side."""
@@ -70,7 +72,7 @@ class DistributedCheckpoint:
         self._open(reaches)
 
         def layout(kind: Kind) -> Layout:
-            return read_layout(self._files[samples[kind].file], samples[kind].offset, kind)
+            return read_layout(self._files[samples[kind].file].file, samples[kind].offset, kind)
 
         new = [kind for kind in samples if kind not in self._layouts]
         self._layouts.update(zip(new, self.folder.store.for_each(layout, new), strict=True))
@@ -112,7 +114,7 @@ class DistributedCheckpoint:
         for number, file in files.items():
             refuse_lfs_pointer(file)
             file.require_range(0, reaches[number])
-            self._files.setdefault(number, file)
+            self._files.setdefault(number, Stored(file, 0, (file.size,), torch.uint8))
 
     @contextmanager
     def _understood(self) -> Iterator[None]:

@@ -28,6 +28,7 @@ _CLOSING = pickle.SETITEMS + pickle.BUILD + pickle.STOP
 
 _GET = rb"(?:h.|j....)"
 _INT = rb"(?:K.|M..|J...[\0-\x7f]|\x8a\x05....[\0-\x7f]|\x8a\x06.....[\0-\x7f])"
+_BITS_BEFORE_A_NUMBER = dict.fromkeys(b"KMJ", 8) | {pickle.LONG1[0]: 16}
 _TEXT = rb"(?:%b|\x8c.[ -~]*+\x94)" % _GET
 _SIZE = rb"%b(?:(?:\)|\(?%b{1,16}+[\x85-\x87t]\x94)\x85\x94R\x94)?+" % (_GET, _INT)
 _NEW = rb"\)\x81\x94\}\x94\("  # an object and its attributes' dict, both remembered; "ub" ends it
@@ -177,7 +178,9 @@ class _RecordMachine(Machine):
             remembered = 4 + name.remembered + corner.remembered + file.remembered
             if (spare := spare - remembered) < 0:
                 return
-            self.places.add(name.value, corner.value, file.value, _number(offset), _number(length))
+            offset = int.from_bytes(offset, "little") >> _BITS_BEFORE_A_NUMBER[offset[0]]
+            length = int.from_bytes(length, "little") >> _BITS_BEFORE_A_NUMBER[length[0]]
+            self.places.add(name.value, corner.value, file.value, offset, length)
             memo.count += remembered
             self.position = found.end()
 
@@ -195,10 +198,6 @@ def _survey(file: File, head: bytes) -> tuple[int, set[int]]:
             return (offset + end if end >= 0 else file.size), wanted
         offset += len(data) - len(_UNWANTED_REST)
         data = file.read(offset, min(WINDOW_BYTES, file.size - offset))
-
-
-def _number(code: bytes) -> int:
-    return int.from_bytes(code[1 + (len(code) > 5) :], "little")
 
 
 def as_text(value: Any) -> str:
