@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.checks import contents
+from tests.support.direct_s3 import DirectClient
 from tests.support.strict_s3 import StrictS3
 
 
@@ -42,3 +43,10 @@ def strict(monkeypatch):
     with StrictS3() as store:
         monkeypatch.setenv("AWS_ENDPOINT_URL", store.url)
         yield store
+
+
+@pytest.fixture
+def direct(strict, monkeypatch):
+    """The same without HTTP."""
+    monkeypatch.setattr("ckptforge.storage.s3.make_client", lambda: DirectClient(strict))
+    return strict

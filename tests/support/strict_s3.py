@@ -5,7 +5,6 @@ Reference, under the operation's name; [gcs] Google Cloud Storage's XML API refe
 """
 
 import base64
-import copy
 import hashlib
 import re
 import threading
@@ -13,7 +12,7 @@ import time
 import zlib
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 from uuid import uuid4
@@ -58,6 +57,10 @@ class Request:
     @property
     def changes_something(self):
         return not self.operation.startswith(("Get", "Head", "List"))
+
+
+def _copied(uploads):
+    return {upload_id: replace(upload, parts=dict(upload.parts)) for upload_id, upload in uploads.items()}
 
 
 def _etag(data):
@@ -108,11 +111,11 @@ class StrictS3:
 
     def snapshot(self):
         with self.lock:
-            return dict(self.objects), copy.deepcopy(self.uploads)
+            return dict(self.objects), _copied(self.uploads)
 
     def restore(self, snapshot):
         with self.lock:
-            self.objects, self.uploads = dict(snapshot[0]), copy.deepcopy(snapshot[1])
+            self.objects, self.uploads = dict(snapshot[0]), _copied(snapshot[1])
 
     def receive(self, stream, size):
         blocks = []
@@ -127,7 +130,20 @@ class StrictS3:
                     time.sleep(len(block) / self.uplink)
         return b"".join(blocks)
 
-    def answer(self, request):
+    def serve(self, method, bucket, key, query, headers, body):
+        """The status, headers and body of the reply."""
+        kind = next((name for name in ("session", "list-type", "uploads", "uploadId") if name in query), None)
+        try:
+            status, headers, content = self._answer(
+                Request(OPERATIONS[method, kind], bucket, key, query, headers, body)
+            )
+        except Refusal as refusal:
+            status, headers, content = refusal.status, {}, _xml("Error", Code=refusal.name, Message=refusal.message)
+        content = content.encode() if isinstance(content, str) else content
+        headers = {**headers, "Content-Length": len(content), "x-amz-bucket-region": self.region}
+        return status, headers, b"" if method == "HEAD" else content  # [api] HeadObject: an error has only its status
+
+    def _answer(self, request):
         self.before(request)
         with self.lock:
             self.requests[request.operation] += 1
@@ -296,20 +312,13 @@ class _Handler(BaseHTTPRequestHandler):
     def serve(self):
         store, address = self.server.store, urlsplit(self.path)
         query = dict(parse_qsl(address.query, keep_blank_values=True))
-        kind = next((name for name in ("session", "list-type", "uploads", "uploadId") if name in query), None)
         bucket, _, key = unquote(address.path)[1:].partition("/")
         body = store.receive(self.rfile, int(self.headers.get("Content-Length", 0)))
-        try:
-            request = Request(OPERATIONS[self.command, kind], bucket, key, query, self.headers, body)
-            status, headers, content = store.answer(request)
-        except Refusal as refusal:
-            status, headers, content = refusal.status, {}, _xml("Error", Code=refusal.name, Message=refusal.message)
-        content = content.encode() if isinstance(content, str) else content
+        status, headers, content = store.serve(self.command, bucket, key, query, self.headers, body)
         self.send_response_only(status)
-        for name, value in {**headers, "Content-Length": len(content), "x-amz-bucket-region": store.region}.items():
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command != "HEAD":  # [api] HeadObject: an error has only its status
-            self.wfile.write(content)
+        self.wfile.write(content)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve

@@ -1,81 +1,114 @@
 """The commit record: once it exists, the new output is decided on, and any process can put it in place."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Self
 
 from pydantic import BaseModel
 
 from ckptforge.errors import ConversionError
+from ckptforge.publication.barriers import BARRIER, Age, essential_first, hidden_name
+from ckptforge.publication.errands import Change, run_errand
 from ckptforge.publication.target import Target
 from ckptforge.schemas.messages import listing
 from ckptforge.storage.file_names import SHARD, in_loading_order, leads_to_weights
-from ckptforge.storage.store import Receipt
+from ckptforge.storage.store import Entry, Receipt
 
 
 class Commit(BaseModel):
     attempt: str
-    receipts: dict[str, Receipt]  # of the new files, the manifest among them
-    replaced: dict[str, str]  # the version of each old file
+    receipts: dict[str, Receipt]  # of the new files that go straight to their names, the manifest among them
+    replaced: dict[str, str]  # the version of each old file that does not stay
+    barriers: dict[str, Receipt] = {}
+    behind_barriers: list[str] = []  # the new files that take their places
 
     @classmethod
     def find(cls, target: Target, attempt: str) -> Self | None:
         return target.read_record(target.record(attempt, "commit"), cls)
 
-    def carry_out(self, target: Target) -> bool:
-        """Every step is safe to repeat, and leaves a loader the old weights or the new. False if the old ones stay."""
-        files = [name for name in self.receipts if name != target.manifest_name]
-        switches = in_loading_order(filter(leads_to_weights, files))
-        ahead = [
-            name for name in files if name not in switches and (SHARD.fullmatch(name) or name not in self.replaced)
-        ]
-        behind = set(files).difference(switches, ahead)
-        obsolete = self.replaced.keys() - self.receipts.keys()
-        old_switches = in_loading_order(filter(leads_to_weights, obsolete))[::-1]
+    @property
+    def _switches(self) -> list[str]:
+        return in_loading_order(filter(leads_to_weights, self.receipts))
 
-        for names in (ahead, *([name] for name in switches)):
-            if lost := self._show(target, names):
-                return self._turn_back(target, lost, switches, ahead)
-        for name in old_switches:  # one that loaders prefer to the new one is the switch itself
-            self._remove(target, [name])
-        if lost := self._show(target, behind):
-            raise _unfinishable(target, lost)
-        self._remove(target, obsolete.difference(old_switches))
+    def carry_out(self, target: Target) -> bool:
+        """Every step is safe to repeat, and none lets a loader mix two outputs. False if the old one stays."""
+        ahead = sorted(self.receipts.keys() - {*self._switches, target.manifest_name})
+        for names in (ahead, *essential_first(self.barriers), *([name] for name in self._switches)):
+            lost = self._show(target, names)
+            # After the switch, a barrier that is missing has only been lifted already.
+            if lost and not (lost[0] in self.barriers and self._has_switched(target)):
+                self._turn_back(target, lost, ahead)
+                return False
+
+        obsolete = self.replaced.keys() - self.receipts.keys() - self.barriers.keys()
+        shards = set(filter(SHARD.fullmatch, obsolete))
+        # An old file that loaders prefer to the new one is the switch itself.
+        removals = [[Change(name, self.replaced[name])] for name in reversed(in_loading_order(obsolete - shards))]
+        self._lift_barriers(target, "new", removals)
+        # These need no errand: in the place of an output, shards get names that none has had.
+        target.store.for_each(lambda name: target.store.delete(target.locate(name), self.replaced[name]), shards)
         if lost := self._show(target, [target.manifest_name]):
             raise _unfinishable(target, lost)
         return True
 
-    def _show(self, target: Target, names: Iterable[str]) -> list[str]:
+    def _receipt(self, name: str) -> Receipt:
+        return self.barriers.get(name) or self.receipts[name]
+
+    def _own(self, target: Target, name: str) -> Entry | None:
+        return target.store.stamped(target.locate(name), self._receipt(name).stamp)
+
+    def _has_switched(self, target: Target) -> bool:
+        return any(self._own(target, name) for name in self._switches)
+
+    def _is_settled(self, target: Target) -> bool:
+        """By another process. The names may be a newer output's by now."""
+        return not target.store.stat(target.locate(target.record(self.attempt, "commit")))
+
+    def _show(self, target: Target, names: Collection[str]) -> list[str]:
         """Returns the names that could not be given their new content."""
-        store, names = target.store, list(names)
 
         def show(name: str) -> bool:
-            uri, receipt = target.locate(name), self.receipts[name]
-            there = store.stat(uri)
+            there = target.store.stat(target.locate(name))
             if there and there.version != self.replaced.get(name):  # ours already, or saved here since the decision
-                return store.stamped(uri, receipt.stamp) is not None
-            return store.complete(uri, receipt)
+                return self._own(target, name) is not None
+            return target.store.complete(target.locate(name), self._receipt(name))
 
         shown = target.store.for_each(show, names)
         target.sync(name for name, is_shown in zip(names, shown, strict=True) if is_shown)
         return [name for name, is_shown in zip(names, shown, strict=True) if not is_shown]
 
-    def _remove(self, target: Target, names: Iterable[str]) -> None:
-        """By version, so that a request that arrives late spares a newer file of that name."""
-        target.store.for_each(lambda name: target.store.delete(target.locate(name), self.replaced[name]), names)
+    def _standing(self, target: Target, names: Collection[str]) -> dict[str, Entry]:
+        """Sizes count too, since a disk's stamp is a time, which two files can share."""
+        found = zip(names, target.store.for_each(lambda name: self._own(target, name), names), strict=True)
+        return {name: entry for name, entry in found if entry and entry.size == len(BARRIER)}
 
-    def _turn_back(self, target: Target, lost: list[str], switches: list[str], ahead: list[str]) -> bool:
+    def _lift_barriers(self, target: Target, age: Age, first: Iterable[list[Change]]) -> None:
+        """Give each name its file of that age, or none if it had none."""
+        standing = self._standing(target, self.barriers)
+        wanted = [name for name in standing if name in (self.behind_barriers if age == "new" else self.replaced)]
+        copies = [target.locate(hidden_name(self.attempt, age, name)) for name in wanted]
+        originals = dict(zip(wanted, target.store.for_each(target.store.stat, copies), strict=True))
+        if lost := [name for name in wanted if originals[name] is None]:
+            if self._is_settled(target):
+                return
+            raise _unfinishable(target, lost)
+        changes = {name: Change(name, entry.version, originals.get(name)) for name, entry in standing.items()}
+        stages = [[changes[name] for name in names] for names in reversed(essential_first(changes))]
+        run_errand(target, self.attempt, [*first, *stages])
+        if left := self._standing(target, standing):
+            raise ConversionError("storage_error", f"The store dropped the upload of {listing(left)} to {target.uri}.")
+
+    def _turn_back(self, target: Target, lost: list[str], ahead: list[str]) -> None:
         store = target.store
-        for name in (*switches, *ahead):  # first, since another process may be carrying out the same commit
-            store.abort(target.locate(name), self.receipts[name].upload_id)
-        has_switched = any(store.stamped(target.locate(name), self.receipts[name].stamp) for name in switches)
-        if not store.stat(target.locate(target.record(self.attempt, "commit"))):
-            return False  # another process has settled it, and the names may be a newer output's by now
+        # First, since another process may be carrying out the same commit.
+        for name in (*self._switches, *self.barriers, *ahead):
+            store.abort(target.locate(name), self._receipt(name).upload_id)
+        has_switched = self._has_switched(target)
+        if self._is_settled(target):
+            return
         if has_switched:
             raise _unfinishable(target, lost)
-        for name in ahead:
-            if entry := store.stamped(target.locate(name), self.receipts[name].stamp):
-                store.delete(entry.uri, entry.version)
-        return False
+        shown = {name: self._own(target, name) for name in ahead if name not in self.replaced}
+        self._lift_barriers(target, "old", [[Change(name, entry.version) for name, entry in shown.items() if entry]])
 
 
 def _unfinishable(target: Target, lost: list[str]) -> ConversionError:

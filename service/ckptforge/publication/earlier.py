@@ -1,6 +1,7 @@
 """What is in an output's place already, and whether it may go."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from ckptforge.errors import ConversionError
 from ckptforge.publication.replacement import Replacement
@@ -13,22 +14,27 @@ from ckptforge.storage.reading import describe_change
 from ckptforge.storage.store import Entry
 
 
+class Found(NamedTuple):
+    versions: dict[str, str]  # of each file that the new output takes the place of
+    manifest: Manifest | None = None
+
+
 class EarlierOutput:
     def __init__(self, target: Target, new_names: Collection[str], replacement: Replacement) -> None:
         self._target, self._new_names, self._replacement = target, new_names, replacement
         self._unchanged: set[tuple[Entry, str]] = set()
 
-    def versions(self) -> dict[str, str]:
-        """Of each file that the new output takes the place of. Refuses to touch or to hide any other file."""
+    def find(self) -> Found:
+        """Refuses to touch or to hide any file but its own."""
         target = self._target
         present = self._present_beside() if target.single_file else self._present_inside()
         if not present:
-            return {}
-        record = target.store.stat(target.locate(target.manifest_name))
-        earlier = target.manifest() if record else None
-        if record is None or earlier is None:
+            return Found({})
+        if (stored := target.read_entry(target.manifest_name)) is None:
             message = f"{target.uri} already holds {listing(sorted(present))}, which ckptforge did not write."
             raise ConversionError("output_exists", f"{message} Choose a new location or an empty folder.")
+        record, data = stored
+        earlier = Manifest.parse(data, record.uri)
         earlier_names = [file.name for file in earlier.files]
         target.require_apart_from_sources(earlier_names)
         self._replacement.require_allowed(earlier, target.uri)
@@ -38,7 +44,7 @@ class EarlierOutput:
             raise ConversionError("output_exists", f"{message} Move that away, or choose a new location.")
         entries = target.store.for_each(lambda file: self._as_written(file, earlier), earlier.files)
         found = {name: entry.version for name, entry in zip(earlier_names, entries, strict=True) if entry}
-        return found | {target.manifest_name: record.version}
+        return Found(found | {target.manifest_name: record.version}, earlier)
 
     def _as_written(self, file: WrittenFile, earlier: Manifest) -> Entry | None:
         """A file without its stamp may only have been copied, so it is read and hashed. None if it is gone."""

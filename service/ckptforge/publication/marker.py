@@ -1,19 +1,14 @@
 """The in-progress marker: who is writing an output, and all that another process needs to clean up after them."""
 
-import os
-import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
-from uuid import uuid4
 
-import psutil
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from ckptforge.publication.author import Authored
 from ckptforge.publication.records import attempts_with
 from ckptforge.publication.target import Target
-
-running_here: set[str] = set()  # this process outlives its attempts
 
 
 @dataclass(frozen=True)
@@ -25,36 +20,21 @@ class Fence:
     require: Callable[[], None] = lambda: None  # raises once this claim may no longer publish
 
 
-class Marker(BaseModel):
+class Marker(Authored):
     """Stored once under the name that users look for, and kept up to date in the attempt's own writer record."""
 
-    attempt: str = Field(pattern="^[0-9a-f]+$")
     job_id: str | None
     claim: int
-    host: str
-    pid: int
-    process_started: float
-    names: list[str] = Field(default_factory=list)  # of every upload that it may open
+    names: list[str] = Field(default_factory=list)  # of every upload that it may open outside its hidden folder
     upload_ids: dict[str, str] = Field(default_factory=dict)
     # Only in a marker of the first release, which had no commit record.
     replaced: list[str] = Field(default_factory=list, exclude=True)
     committing: bool = Field(False, exclude=True)
 
     @classmethod
-    def of_this_process(cls, fence: Fence) -> Self:
-        return cls(
-            attempt=uuid4().hex,
-            job_id=fence.job_id,
-            claim=fence.claim,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            process_started=psutil.Process().create_time(),
-        )
-
-    @classmethod
-    def find_all(cls, target: Target) -> list[Self]:
+    def find_all(cls, target: Target, present: Collection[str] | None = None) -> list[Self]:
         """One for each attempt that has not been cleaned up after."""
-        present = target.file_names()
+        present = target.file_names() if present is None else present
         names = [target.marker_name] if target.marker_name in present else []
         names += [
             target.record(attempt, "writer") for attempt in attempts_with("writer", target.manifest_name, present)
@@ -74,22 +54,8 @@ class Marker(BaseModel):
     def store(self, target: Target) -> None:
         target.store.put(target.locate(target.record(self.attempt, "writer")), self.model_dump_json().encode())
 
-    def rivals(self, target: Target) -> set[str]:
-        return set(attempts_with("writer", target.manifest_name, target.file_names())) - {self.attempt}
+    def rivals(self, target: Target, present: Collection[str]) -> set[str]:
+        return set(attempts_with("writer", target.manifest_name, present)) - {self.attempt}
 
     def yields_to(self, fence: Fence) -> bool:
         return self.job_id is not None and self.job_id == fence.job_id and self.claim <= fence.claim
-
-    def writer_is_alive(self) -> bool | None:
-        """None when the writer is on another machine."""
-        if self.host != socket.gethostname():
-            return None
-        try:
-            process = psutil.Process(self.pid)
-            if abs(process.create_time() - self.process_started) >= 2 or process.status() == psutil.STATUS_ZOMBIE:
-                return False
-        except psutil.NoSuchProcess:
-            return False
-        except psutil.AccessDenied:
-            return True
-        return self.pid != os.getpid() or self.attempt in running_here

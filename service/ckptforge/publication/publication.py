@@ -1,4 +1,4 @@
-"""Publishing an output last, so that a loader finds the old weights or the new at every instant.
+"""Publishing an output last, so that the old weights or the new are there at every instant, and never a mixture.
 
 1. The writer shows its marker, stores its writer record and lists the folder. It goes on only if it is alone there.
 2. It opens an upload for each file and records their ids. Aborting those is how another process stops it.
@@ -13,19 +13,22 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
 from ckptforge.errors import ConversionError
+from ckptforge.publication.author import running_here
+from ckptforge.publication.barriers import side_files
 from ckptforge.publication.commit import Commit
-from ckptforge.publication.earlier import EarlierOutput
-from ckptforge.publication.marker import Fence, Marker, running_here
+from ckptforge.publication.drafts import Drafts
+from ckptforge.publication.earlier import EarlierOutput, Found
+from ckptforge.publication.errands import Errand
+from ckptforge.publication.marker import Fence, Marker
 from ckptforge.publication.recovery import clear_away, settle
 from ckptforge.publication.replacement import Replacement
 from ckptforge.publication.target import Target
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.schemas.messages import format_size
 from ckptforge.storage.file_names import SHARD
-from ckptforge.storage.store import STAGING_PREFIX, Receipt, Upload
+from ckptforge.storage.store import Receipt, Upload
 
 log = logging.getLogger(__name__)
 _RIVAL_SECONDS = 5  # how long a writer that began at the same instant is given to leave
@@ -52,40 +55,43 @@ class Publication:
     def __init__(self, target: Target, sizes: Mapping[str, int], replacement: Replacement, fence: Fence) -> None:
         self._target, self._sizes, self._replacement, self._fence = target, sizes, replacement, fence
         self._earlier = EarlierOutput(target, sizes, replacement)
-        self._marker = Marker.of_this_process(fence)
+        self._marker = Marker.by_this_process(job_id=fence.job_id, claim=fence.claim)
         self._record = target.record(self._marker.attempt, "commit")
         self._new_folders: list[str] = []
         self._needs_settling = False
-        self._opened: dict[str, Upload] = {}
-        self._trial_names: dict[str, str] = {}
+        self._replaces = False
+        self._drafts = Drafts(target, self._marker, sizes)
 
     @property
     def uploads(self) -> dict[str, Upload]:
         """Where each file's bytes go."""
-        return {name: self._opened[self._trial_names.get(name, name)] for name in self._sizes}
+        return self._drafts.uploads
 
     def check(self) -> list[Marker]:
         """Refuse, without writing, what `open` would refuse. Returns the markers that crashes left."""
         target = self._target
         target.require_apart_from_sources([*self._sizes, target.manifest_name])
-        left = Marker.find_all(target)
+        present = target.file_names()
+        left = Marker.find_all(target, present)
         for marker in left:
             self._require_abandoned(marker)
         # What is there, and how much room, shows only once they have been settled.
         if not any(marker.committing or Commit.find(target, marker.attempt) for marker in left):
-            self._earlier.versions()
+            self._earlier.find()
         if not left:
             self._require_room()
+            for errand in Errand.find_all(target, present):
+                errand.require_clear_of(target, self._sizes)
         return left
 
     def _require_abandoned(self, other: Marker) -> None:
-        alive = other.writer_is_alive()
+        alive = other.author_is_alive()
         if other.job_id is not None and other.job_id == self._fence.job_id:
             abandoned = other.yields_to(self._fence)
         else:
             abandoned = alive is False or (alive is None and self._replacement.takes_over)
         if not abandoned:
-            writer = f"Job {other.job_id}" if other.job_id else f"Process {other.pid} on {other.host}"
+            writer = f"Job {other.job_id}" if other.job_id else other.author
             remedy = "Wait for it to end." if alive else "If it has died, `if_exists: replace` takes over."
             raise ConversionError("output_exists", f"{writer} is writing {self._target.uri}. {remedy}")
 
@@ -100,7 +106,7 @@ class Publication:
     def open(self, memory: int, *, will_verify: bool = False) -> None:
         """Claim the location and open an upload for each file, once. Together they buffer about `memory` bytes."""
         target, marker = self._target, self._marker
-        if self._opened:
+        if marker.upload_ids:
             return
         left = self.check()
         self._fence.require()
@@ -108,37 +114,37 @@ class Publication:
             settle(target, other)
         if left:
             self._require_room()
-        if (
-            will_verify and target.store.commits_by != "rename"
-        ):  # an open upload cannot be read, so a hidden copy is checked
-            self._trial_names = {name: f"{STAGING_PREFIX}{marker.attempt}/{name}" for name in self._sizes}
-        sizes = {**self._sizes, **{trial: self._sizes[name] for name, trial in self._trial_names.items()}}
-        marker.names = [*sizes, target.manifest_name, self._record]
+        marker.names = [*self._sizes, target.manifest_name, self._record]
         self._new_folders = target.store.absent_folders(map(target.locate, marker.names))
-
-        def begin(name: str) -> None:
-            upload = target.store.begin(target.locate(name), sizes.get(name, 0), marker.attempt, memory)
-            self._opened[name], marker.upload_ids[name] = upload, upload.id
-
         running_here.add(marker.attempt)
         self._needs_settling = True
         if not marker.show(target):
             raise self._taken_over()
-        begin(self._record)  # before the writer record, so that whoever reads that can stop the commit
+        self._drafts.memory = memory
+        self._drafts.begin(self._record)  # before the writer record, so that whoever reads that can stop the commit
         marker.store(target)
-        self._require_alone()
-        self._replaced_versions()
-        target.store.for_each(begin, [*sizes, target.manifest_name])
-        self._require_turn()
-        marker.store(target)
+        for errand in Errand.find_all(target, self._files_once_alone()):
+            errand.call_off(target)
+            errand.require_clear_of(target, self._sizes)
+        earlier = self._earlier.find()
+        self._replaces = bool(earlier.versions)
+        self._require_expected(earlier)
+        marker.names += [name for name in side_files(earlier.versions) if name not in marker.names]
+        self._drafts.begin_files(replaces=self._replaces, will_verify=will_verify)
+        self._record_uploads()
 
-    def _require_alone(self) -> None:
+    def _files_once_alone(self) -> list[str]:
         """Some stores let two writers both show the marker. Then at least one of them sees the other's record."""
         deadline = time.monotonic() + _RIVAL_SECONDS
-        while rivals := self._marker.rivals(self._target):
+        while rivals := self._marker.rivals(self._target, present := self._target.file_names()):
             if min(rivals) < self._marker.attempt or time.monotonic() > deadline:
                 raise self._taken_over()
             time.sleep(0.1)
+        return present
+
+    def _record_uploads(self) -> None:
+        self._require_turn()
+        self._marker.store(self._target)
 
     def _require_turn(self) -> None:
         self._fence.require()
@@ -148,12 +154,14 @@ class Publication:
     def _taken_over(self) -> ConversionError:
         return ConversionError("output_exists", f"Another job has taken over {self._target.uri}.")
 
-    def _replaced_versions(self) -> dict[str, str]:
-        versions = self._earlier.versions()
-        if not self._target.single_file and any(map(SHARD.fullmatch, versions.keys() & self._sizes)):
+    def _require_expected(self, earlier: Found) -> None:
+        """Files that were named or opened for an empty place cannot take over from an output."""
+        shares_shards = not self._target.single_file and any(
+            map(SHARD.fullmatch, earlier.versions.keys() & self._sizes)
+        )
+        if shares_shards or (earlier.versions and not self._replaces):
             message = f"Another output has just appeared in {self._target.uri}. Convert again to replace it."
             raise ConversionError("output_exists", message, retryable=True)
-        return versions
 
     def commit(
         self,
@@ -163,14 +171,13 @@ class Publication:
     ) -> Manifest:
         """`verify` is told where each file can be read, before anything that a loader reads is touched."""
         target = self._target
-        receipts = {**stored, **self._verified(verify)}
-        stamps = {name: receipt.stamp for name, receipt in receipts.items()}
-        manifest = make_manifest().model_copy(update={"attempt": self._marker.attempt, "stamps": stamps})
-        replaced = self._replaced_versions()  # again: a user may have saved something there in the meantime
+        receipts = self._drafts.verified(stored, verify)
+        manifest = make_manifest()
+        earlier = self._earlier.find()  # again: a user may have saved something there in the meantime
+        self._require_expected(earlier)
         self._require_turn()
-        receipts[target.manifest_name] = self._write(target.manifest_name, manifest.to_bytes())
-        commit = Commit(attempt=self._marker.attempt, receipts=receipts, replaced=replaced)
-        decision = self._write(self._record, commit.model_dump_json().encode())
+        commit, manifest = self._drafts.as_commit(receipts, manifest, earlier, self._record_uploads)
+        decision = self._drafts.write(self._record, commit.model_dump_json().encode())
         self._fence.require()
         try:
             self._decide_and_finish(commit, decision)
@@ -184,24 +191,6 @@ class Publication:
             if not isinstance(stop, Exception):
                 raise
         return manifest
-
-    def _verified(self, verify: Callable[[Mapping[str, str]], None]) -> dict[str, Receipt]:
-        """New receipts, for the files that had to be checked as copies."""
-        store, uploads = self._target.store, self.uploads
-        self._target.store.for_each(lambda name: uploads[name].complete(), self._trial_names)
-        verify({name: upload.readable_at or upload.uri for name, upload in uploads.items()})
-        for name in self._trial_names:
-            if (checked := store.stat(uploads[name].uri)) is None:
-                raise self._taken_over()
-            self._opened[name].copy(checked)
-            self._opened[name].finish()
-        return {name: self._opened[name].wait() for name in self._trial_names}
-
-    def _write(self, name: str, data: bytes) -> Receipt:
-        upload = self._opened[name]
-        upload.write(memoryview(data))
-        upload.finish()
-        return upload.wait()
 
     def _decide_and_finish(self, commit: Commit, decision: Receipt) -> None:
         target = self._target
@@ -223,9 +212,7 @@ class Publication:
 
     def _settle(self) -> bool:
         self._needs_settling = False
-        for upload in self._opened.values():
-            with suppress(ConversionError):
-                upload.stop()
+        self._drafts.stop()
         try:
             settle(self._target, self._marker)
         except ConversionError as failure:

@@ -8,7 +8,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.storage import Folder
 
-Record = Literal["writer", "commit"]
+Record = Literal["writer", "commit", "errand"]
 
 
 def record_name(manifest_name: str, attempt: str, kind: Record) -> str:

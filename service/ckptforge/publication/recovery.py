@@ -1,11 +1,15 @@
 """Ending an attempt that will not go on: its commit is finished if it was decided on, and undone if it was not."""
 
+from pathlib import PurePosixPath
+
+from ckptforge.publication.barriers import hidden_folder
 from ckptforge.publication.commit import Commit
+from ckptforge.publication.errands import Errand
 from ckptforge.publication.marker import Fence, Marker
 from ckptforge.publication.target import Target
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.storage.folder import staged_path
-from ckptforge.storage.store import STAGING_PREFIX, Receipt
+from ckptforge.storage.store import Receipt
 
 
 def recover(target: Target, fence: Fence) -> Manifest | None:
@@ -38,13 +42,19 @@ def settle(target: Target, marker: Marker) -> None:
 def clear_away(target: Target, marker: Marker) -> None:
     """Remove an attempt's own files, once none of its uploads is wanted."""
     store = target.store
+    store.delete(target.locate(target.record(marker.attempt, "commit")))
     listed = {target.locate(name) for name in marker.names}
     unrecorded = [upload for upload in store.open_uploads(target.folder) if upload[0] in listed]
     # In this order: an attempt stores its writer record before it opens an upload under a name that others use.
-    if unrecorded and not marker.rivals(target):
-        target.store.for_each(lambda upload: store.abort(*upload), unrecorded)
-    trial_copies = [name for name in marker.names if name.startswith(STAGING_PREFIX)]
-    target.store.for_each(store.delete, map(target.locate, [*trial_copies, target.record(marker.attempt, "commit")]))
+    present = target.file_names()
+    if unrecorded and not marker.rivals(target, present):
+        store.for_each(lambda upload: store.abort(*upload), unrecorded)
+    for errand in Errand.find_all(target, present):
+        if errand.commit == marker.attempt:
+            errand.call_off(target)
+    store.delete_tree(target.locate(hidden_folder(marker.attempt)))
+    for folder in {str(PurePosixPath(name).parent) for name in marker.names if "/" in name}:
+        store.remove_if_empty(target.locate(folder))
     shown = store.stat(target.locate(target.marker_name))
     if shown and marker.is_shown(target):
         store.delete(shown.uri, shown.version)
@@ -73,4 +83,6 @@ def _settle_first_release(target: Target, marker: Marker) -> None:
             receipts[name] = Receipt(upload_id, entry.version)
     old = {name: entry.version for name in (*marker.replaced, manifest) if (entry := store.stat(target.locate(name)))}
     if staged_path(target.locate(manifest), marker.upload_ids[manifest]).exists():
-        Commit(attempt=marker.attempt, receipts=receipts, replaced=old).carry_out(target)
+        commit = Commit(attempt=marker.attempt, receipts=receipts, replaced=old)
+        store.put(target.locate(target.record(marker.attempt, "commit")), commit.model_dump_json().encode())
+        commit.carry_out(target)

@@ -11,7 +11,7 @@ from ckptforge.publication.records import Record, record_name
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.storage import File, Storage, locations
 from ckptforge.storage.file_names import manifest_name, marker_name, single_file_of
-from ckptforge.storage.store import WritableStore
+from ckptforge.storage.store import Entry, WritableStore
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -58,11 +58,15 @@ class Target:
         listing = self.store.children(self.folder)
         return list(listing.files) if listing else []
 
-    def read(self, name: str) -> bytes | None:
+    def read_entry(self, name: str) -> tuple[Entry, bytes] | None:
         while entry := self.store.stat(self.locate(name)):
             with tolerating("source_changed"):
-                return File(entry, self.store, Storage()).read_all()
+                return entry, File(entry, self.store, Storage()).read_all()
         return None
+
+    def read(self, name: str) -> bytes | None:
+        found = self.read_entry(name)
+        return found[1] if found else None
 
     def read_record(self, name: str, kind: type[M]) -> M | None:
         data = self.read(name)

@@ -15,6 +15,7 @@ INDEX_SUFFIX = ".index.json"
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 GGUF_FILE = "model.gguf"
+TRAINER_STATE = "trainer_state.json"
 ACCELERATE_FOLDER = "pytorch_model_fsdp_0"
 DEEPSPEED_POINTERS = ("latest", "latest_universal")
 TRACKER = "latest_checkpointed_iteration.txt"  # in the folder of a run of Megatron or verl
@@ -105,12 +106,11 @@ def marker_name(manifest: str) -> str:
 
 def leads_to_weights(name: str) -> bool:
     """A loader starts from such a file, so changing it is what switches models. Shards count only through an index."""
-    is_whole = "/" not in name and not SHARD.fullmatch(name)
-    return name == ADAPTER_CONFIG or (is_whole and format_of_single_file(name.removesuffix(INDEX_SUFFIX)) is not None)
+    return name == GGUF_FILE or bool(_LOOKED_FOR.fullmatch(name))
 
 
 def in_loading_order(names: Iterable[str]) -> list[str]:
-    """Weights come before an index or an adapter's config, which make loaders expect them."""
+    """Weights come before an index, which makes loaders expect them."""
     return sorted(names, key=lambda name: (name.endswith(".json"), name))
 
 

@@ -16,6 +16,7 @@ from ckptforge.storage.store import STAGING_PREFIX, Entry, Listing, Receipt, Upl
 
 _BUFFERS_PER_CALL = 512  # below every system's IOV_MAX
 _DIRECT_FROM_BYTES = 32 * 2**20
+_COPY_BYTES = 4 * 2**20
 
 
 @contextmanager
@@ -64,7 +65,7 @@ class FolderStore(WritableStore):
             return listing
         return None
 
-    def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> None:
+    def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> os.stat_result:
         # Opened for each read, so that any number of ranks fits any limit on open files.
         with _coded("read", entry.uri):
             try:
@@ -73,8 +74,10 @@ class FolderStore(WritableStore):
                 raise source_changed(entry.uri) from None
             try:
                 whole = _read_fully(descriptor, offset, list(buffers))
-                if not whole or _entry(entry.uri, os.fstat(descriptor)) != entry:
+                status = os.fstat(descriptor)
+                if not whole or _entry(entry.uri, status) != entry:
                     raise source_changed(entry.uri)
+                return status
             finally:
                 os.close(descriptor)
 
@@ -101,8 +104,8 @@ class FolderStore(WritableStore):
 
     def open_uploads(self, folder: str) -> list[tuple[str, str]]:
         with _coded("list", folder):
-            staged = list(Path(folder).glob(f"{STAGING_PREFIX}*/*"))
-        return [(str(Path(folder, file.name)), file.parent.name) for file in staged]
+            staged = [file for at in ("", "*/") for file in Path(folder).glob(f"{at}{STAGING_PREFIX}*/*")]
+        return [(str(file.parent.parent / file.name), file.parent.name) for file in staged]
 
     def put(self, uri: str, data: bytes, *, only_new: bool = False) -> None:
         path = Path(uri)
@@ -217,6 +220,14 @@ class FolderUpload(Upload):
                 self._direct.write(data)
             else:
                 write_fully(descriptor, data)
+
+    def copy(self, original: Entry) -> Receipt:
+        for offset in range(0, original.size, _COPY_BYTES):
+            chunk = memoryview(bytearray(min(_COPY_BYTES, original.size - offset)))
+            self.store.read_into(original, offset, [chunk])
+            self.write(chunk)
+        self.finish()
+        return self.wait()
 
     def finish(self) -> None:
         if self._direct:

@@ -35,6 +35,7 @@ class Patience:
         self._short = short
         self._ended = threading.Event()
         self._next_warning = 0.0
+        self.faults = 0  # grows with each request that fails in passing
 
     def end(self) -> None:
         """The job has failed or was stopped, so nothing is worth a long wait any more."""
@@ -52,6 +53,7 @@ class Patience:
             try:
                 return request()
             except PassingFault as fault:
+                self.faults += 1
                 first_fault = first_fault or time.monotonic()
                 failing_for = time.monotonic() - first_fault
                 told += fault.wait

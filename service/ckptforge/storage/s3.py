@@ -26,6 +26,7 @@ _SLICE_BYTES = 2**20  # a larger `readinto` makes a hidden copy of its whole siz
 
 class S3Store(WritableStore):
     remote, commits_by = True, "completion"
+    request_lifetime = 3600  # a signature is good for 15 minutes, and each machine's clock may be as far off
 
     def __init__(self, patience: Patience) -> None:
         self.patience = patience

@@ -12,7 +12,6 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from ckptforge.errors import ConversionError
-from ckptforge.storage.patience import Patience
 from ckptforge.storage.s3_client import split
 from ckptforge.storage.s3_faults import tolerating
 from ckptforge.storage.store import Entry, Receipt, Upload
@@ -41,12 +40,12 @@ def checksum(bucket: str, data: bytes | bytearray) -> dict[str, Any]:
 class _Body(io.RawIOBase):
     """Goes out block by block, with no copy. Sent as one buffer, a whole part would have to fit in one timeout."""
 
-    def __init__(self, data: bytearray, patience: Patience) -> None:
-        self._data, self._patience = memoryview(data), patience
+    def __init__(self, data: bytearray, is_given_up: Callable[[], bool]) -> None:
+        self._data, self._is_given_up = memoryview(data), is_given_up
         self._position = 0
 
     def read(self, size: int = -1) -> Any:
-        if self._patience.has_ended:
+        if self._is_given_up():
             raise InterruptedError
         block = self._data[self._position : None if size < 0 else self._position + size]
         self._position += len(block)
@@ -96,6 +95,7 @@ class S3Upload(Upload):
         self._filling = bytearray()
         self._parts: list[Future[Part]] = []
         self._checked = 0
+        self._is_for_cleanup = store.patience.has_ended
         self._quoted = ["ETag"]
         request: dict[str, Any] = {"Metadata": {STAMP_KEY: attempt}}
         if _is_directory_bucket(self._bucket):
@@ -124,27 +124,33 @@ class S3Upload(Upload):
 
     def _upload_part(self, body: bytearray, number: int) -> Part:
         request = self._address | checksum(self._bucket, body)
-        patience, tries = self._store.patience, count()
+        tries = count()
 
         def send(client: Any) -> Part:
-            if patience.has_ended:
+            if self._is_given_up():
                 raise ConversionError("storage_error", f"Writing {self.uri} was given up.")
             if next(tries):
                 self._require_answer(client)
-            reply = client.upload_part(**request, PartNumber=number, Body=_Body(body, patience) if body else b"")
+            stream = _Body(body, self._is_given_up) if body else b""
+            reply = client.upload_part(**request, PartNumber=number, Body=stream)
             return {name: reply[name] for name in self._quoted}
 
         return self._store.ask("write", self.uri, send)
+
+    def _is_given_up(self) -> bool:
+        return self._store.patience.has_ended and not self._is_for_cleanup
 
     def _require_answer(self, client: Any) -> None:
         """A store may take a whole part before it refuses it. So in an outage, only this small request is repeated."""
         with tolerating(*range(500)):
             client.head_object(Bucket=self._bucket, Key=self._address["Key"])
 
-    def copy(self, original: Entry) -> None:
+    def copy(self, original: Entry) -> Receipt:
         for start in range(0, original.size, self._part_size):
             size = min(self._part_size, original.size - start)
             self._add_part(size, partial(self._copy_part, original, start, size))
+        self.finish()
+        return self.wait()
 
     def _copy_part(self, original: Entry, start: int, size: int, number: int) -> Part:
         bucket, key = split(original.uri)

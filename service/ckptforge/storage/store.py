@@ -1,5 +1,6 @@
 """What a place that holds files must be able to do. Faults leave a store as coded errors."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,8 +45,11 @@ class Store(ABC):
         """The folder at `uri`; None for a file or nothing."""
 
     @abstractmethod
-    def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fill each buffer in turn from one run of bytes. The caller keeps within the file and asks for some."""
+    def read_into(self, entry: Entry, offset: int, buffers: Sequence[memoryview]) -> os.stat_result | None:
+        """Fill each buffer in turn from one run of bytes. The caller keeps within the file and asks for some.
+
+        A disk returns the status that the file had afterwards.
+        """
 
     def names_under(self, uri: str) -> set[str]:
         """Of the files at any depth."""
@@ -54,7 +58,8 @@ class Store(ABC):
 
     def for_each(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Side by side, where waiting for the store is most of the work."""
-        if not self.remote:
+        items = list(items)
+        if not self.remote or len(items) < 2:
             return list(map(work, items))
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "request") as threads:
             return list(threads.map(work, items))
@@ -96,9 +101,9 @@ class Upload(ABC):
     def stop(self) -> None:
         """Send nothing more, and let go of what this process holds for the upload."""
 
-    def copy(self, original: Entry) -> None:
-        """Instead of `write`: take the content of a file in the same store. Needed where `readable_at` is None."""
-        raise NotImplementedError
+    @abstractmethod
+    def copy(self, original: Entry) -> Receipt:
+        """Instead of `write`, `finish` and `wait`: take the content of a file in the same store."""
 
     def complete(self) -> None:
         if not self.store.complete(self.uri, self.wait()):
@@ -107,6 +112,7 @@ class Upload(ABC):
 
 class WritableStore(Store):
     commits_by: Literal["rename", "completion"]  # only a file that will be renamed can be read before it appears
+    request_lifetime = 0  # seconds for which a request may still take effect, once its sender has gone
 
     def writable(self, uri: str) -> "WritableStore":
         return self

@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from itertools import count, product
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 from ckptforge import ConversionError
 from ckptforge.publication.audit import audit
+from ckptforge.publication.barriers import BARRIER
 from ckptforge.publication.marker import Fence, Marker
 from ckptforge.publication.publication import Publication
 from ckptforge.publication.recovery import recover, settle
@@ -20,12 +22,19 @@ from ckptforge.publication.target import Target
 from ckptforge.storage import Storage
 from ckptforge.storage.folder import FolderStore
 from ckptforge.storage.s3 import S3Store
+from ckptforge.storage.s3_client import make_client
 from ckptforge_workers import convert, load
-from tests.service.publication.kit import attempt, model, value_in
+from tests.service.publication.kit import assert_unmixed, attempt, model, value_in, with_modules
 from tests.support.checks import contents, refused
+from tests.support.places import OnDisk
 
 FIRST_RELEASE = Path(__file__).parent / "fixtures/first-release"
 CHANGES = list(product((FolderStore, S3Store), ("begin", "put", "delete", "abort", "complete")))
+
+
+@pytest.fixture(autouse=True)
+def one_client(monkeypatch):
+    monkeypatch.setattr("ckptforge.storage.s3.make_client", cache(make_client))
 
 
 class Died(BaseException):
@@ -64,28 +73,40 @@ def finished_job(place):
     return manifest["job_id"]
 
 
-@pytest.mark.parametrize(
-    ("place", "replacing"), [("disk", False), ("disk", True), ("bucket", True)], indirect=["place"]
-)
-def test_recovery_leaves_the_old_output_or_the_new(place, replacing, tmp_path):
-    old, new = model(tmp_path / "1", 1), model(tmp_path / "2", 2)
-    outcomes = set()
+def test_recovery_leaves_a_first_output_or_none(tmp_path):
+    place, source, outcomes = OnDisk(tmp_path / "out"), model(tmp_path / "1", 1), set()
     for number in count():
-        if replacing:
-            attempt(old, place.uri, Fence("old", 1), max_shard_size=64)
         with suppress(Died), dead_from_change(number):
-            attempt(new, place.uri, Fence(f"job{number}", 1), max_shard_size=64)
+            attempt(source, place.uri, Fence("job", 1), max_shard_size=64)
             break
-        if replacing:
-            assert value_in(place.contents()) in (1, 2)
-        adopted = recover(Target(place.uri, Storage()), Fence(f"job{number}", 2))
-        owner = finished_job(place)
-        assert (owner == f"job{number}") == (adopted is not None)
-        outcomes.add(owner and owner[:3])
-        if owner and not replacing:
-            for name in place.contents():
-                Target(place.uri, Storage()).store.delete(f"{place.uri}/{name}")
-    assert outcomes == {"old" if replacing else None, "job"}
+        adopted = recover(Target(place.uri, Storage()), Fence("job", 2))
+        assert finished_job(place) == (adopted and "job")
+        outcomes.add(adopted is not None)
+        shutil.rmtree(place.folder, ignore_errors=True)
+    assert outcomes == {False, True}
+
+
+def test_recovery_leaves_the_old_output_or_the_new(place, tmp_path):
+    """The two models take turns to replace each other. On a disk, each also has a folder that the other lacks."""
+    sources, outputs = [model(tmp_path / str(value), value) for value in (0, 1)], []
+    for value, source in enumerate(sources):
+        if isinstance(place, OnDisk):
+            with_modules(source, f"{value}_Dense")
+        attempt(source, place.uri, Fence("old", 1), max_shard_size=64)
+        outputs.append(place.contents())
+    there, owner, outcomes = 1, "old", set()
+    for number in count():
+        with suppress(Died), dead_from_change(number):
+            attempt(sources[1 - there], place.uri, Fence(f"job{number}", 1), max_shard_size=64)
+            break
+        assert_unmixed(place.contents(), *outputs)
+        if adopted := recover(Target(place.uri, Storage()), Fence(f"job{number}", 2)):
+            there, owner = 1 - there, f"job{number}"
+        assert finished_job(place) == owner
+        if isinstance(place, OnDisk):
+            assert [path.name for path in place.folder.glob("*/") if path.is_dir()] == [f"{there}_Dense"]
+        outcomes.add(adopted is not None)
+    assert outcomes == {False, True}
 
 
 @pytest.mark.parametrize("frozen_at", range(4))
@@ -133,13 +154,15 @@ def test_a_live_writer_is_waited_for_and_a_dead_one_reclaimed(place, tmp_path):
 
 def test_an_output_that_was_left_in_mid_commit_is_not_taken_for_a_whole_one(tmp_path):
     out = tmp_path / "out"
+    attempt(model(tmp_path / "1", 1), tmp_path / "old")
     for number in count():
-        attempt(model(tmp_path / "1", 1), out)
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.copytree(tmp_path / "old", out)
         with suppress(Died), dead_from_change(number):
             attempt(model(tmp_path / "2", 2), out)
         if value_in(contents(out)) == 2:
             break
-    assert (out / "merges.txt").read_text() == "1"
+    assert (out / "merges.txt").read_bytes() == BARRIER
     for look in (audit, load):
         with refused("incomplete_checkpoint", "being replaced"):
             look(str(out))

@@ -2,18 +2,18 @@
 
 import signal
 import threading
-from itertools import count, product
+import time
+from itertools import count
 
 import pytest
 
 from ckptforge import ConversionError
-from ckptforge.publication.audit import audit
 from ckptforge.publication.marker import Fence
 from ckptforge.publication.publication import InterruptedTooLate
 from ckptforge.publication.recovery import recover
 from ckptforge.publication.target import Target
 from ckptforge.storage import Storage
-from tests.service.publication.kit import LAYOUTS, OUT, attempt, model, weight_files
+from tests.service.publication.kit import LAYOUTS, OUT, assert_is_all, assert_unmixed, attempt, model, weight_files
 from tests.support.strict_s3 import Refusal
 
 DIFFUSERS = {"_diffusers_version": "0.35.0", "_class_name": "UNet2DModel"}
@@ -21,21 +21,17 @@ DIFFUSERS = {"_diffusers_version": "0.35.0", "_class_name": "UNet2DModel"}
 
 class Replacing:
     def __init__(self, store, folder, old, new, verify=(), config=None):
-        self._stems = ["model", "diffusion_pytorch_model"] if config else ["model"]
-        self.store, self._source, self._options = (
-            store,
-            model(folder / "new", 2, config),
-            LAYOUTS[new] | {"verify": verify},
-        )
+        self.store, self._source = store, model(folder / "new", 2, config)
+        self._options, self._drops_a_name = LAYOUTS[new] | {"verify": verify}, old != new
         attempt(model(folder / "old", 1, config), fence=Fence("old", 1), **LAYOUTS[old])
-        self.start, self.old = store.snapshot(), weight_files(store.contents("out"))
+        self.start, self.old = store.snapshot(), store.contents("out")
         self.states, self.requests = [], []
         store.after = self._record
         self.run()
         store.after = lambda _: None
-        self.new = weight_files(store.contents("out"))
-        assert None not in self.old + self.new
-        assert self.old != self.new
+        self.new = store.contents("out")
+        assert None not in weight_files(self.old) + weight_files(self.new)
+        assert weight_files(self.old) != weight_files(self.new)
 
     def _record(self, request):
         with self.store.lock:
@@ -47,19 +43,16 @@ class Replacing:
         return attempt(self._source, fence=Fence("new", 1), **self._options)
 
     def assert_loads(self):
-        for prefers_index, stem in product((False, True), self._stems):
-            assert weight_files(self.store.contents("out"), prefers_index, stem) in (self.old, self.new)
+        assert_unmixed(self.store.contents("out"), self.old, self.new)
 
     def recover(self):
         """Returns whether the new output is the one that is there."""
         self.assert_loads()
         self.store.before = lambda _: None
-        self.store.after = lambda _: self.assert_loads()
+        self.store.after = lambda request: request.changes_something and self.assert_loads()
         adopted = recover(Target(OUT, Storage()), Fence("new", 2))
-        files = self.store.contents("out")
-        assert weight_files(files) == (self.new if adopted else self.old)
-        found = audit(OUT)
-        assert (found.intact, len(files), self.store.uploads) == (True, found.files + 1, {})
+        assert_unmixed(self.store.contents("out"), self.new if adopted else self.old)
+        assert_is_all(self.store, errands=self._drops_a_name)
         return adopted is not None
 
 
@@ -76,12 +69,12 @@ class Replacing:
         ("shards", "one file", {"config": DIFFUSERS}),
     ],
 )
-def test_a_killed_process_leaves_the_old_weights_or_the_new(strict, tmp_path, old, new, options):
+def test_a_killed_process_leaves_the_old_weights_or_the_new(direct, tmp_path, old, new, options):
     """A kill leaves the store as its last request did, so each such state is put back and recovered from."""
-    replacing = Replacing(strict, tmp_path, old, new, **options)
+    replacing = Replacing(direct, tmp_path, old, new, **options)
     outcomes = []
     for state in replacing.states:
-        strict.restore(state)
+        direct.restore(state)
         outcomes.append(replacing.recover())
     assert outcomes == sorted(outcomes)
     assert set(outcomes) == {False, True}
@@ -92,29 +85,30 @@ def fail():
 
 
 def press_ctrl_c():
+    time.sleep(0.005)  # as a network would, so that a thread which has only handed the request over gets to wait for it
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 @pytest.mark.parametrize("fault", [fail, press_ctrl_c])
 @pytest.mark.parametrize("moment", ["before", "after"])
-def test_an_error_or_a_cancel_leaves_the_old_weights_or_the_new(strict, tmp_path, monkeypatch, fault, moment):
+def test_an_error_or_a_cancel_leaves_the_old_weights_or_the_new(direct, tmp_path, monkeypatch, fault, moment):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background run with it ignored
-    replacing = Replacing(strict, tmp_path, "shards", "shards")
+    replacing = Replacing(direct, tmp_path, "shards", "shards")
 
     def counts(request):
         return moment == "before" or request.changes_something  # after a read, all is as it was before
 
     outcomes = set()
     for number in range(sum(map(counts, replacing.requests))):
-        strict.restore(replacing.start)
+        direct.restore(replacing.start)
         seen = count()
 
         def hook(request, number=number, seen=seen):
             if counts(request) and next(seen) == number:
                 fault()
 
-        setattr(strict, moment, hook)
+        setattr(direct, moment, hook)
         try:
             said_finished = bool(replacing.run())
         except (ConversionError, KeyboardInterrupt) as stop:
