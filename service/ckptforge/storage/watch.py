@@ -8,8 +8,7 @@ import os
 import threading
 from array import array
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from operator import attrgetter
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -19,12 +18,8 @@ _SAMPLES = 8
 _SAMPLE_BYTES = 1024
 _JOINED_BYTES = 2**20
 _CHUNK_BYTES = 4 * 2**20
-
-
-class _Identity(NamedTuple):
-    inode: int
-    changed: int
-    links: int
+_identity_in = attrgetter("st_ino", "st_nlink", "st_ctime_ns")
+_Identity = tuple[int, int, int]
 
 
 def crc_of(buffers: Sequence[memoryview]) -> int:
@@ -47,14 +42,15 @@ class Watch:
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
         """Returns the CRC of what was read."""
-        with self._lock:
-            if self._identity is None:
-                self._identity = self._identify()
-                self._sampled = self._sample() if self._identity else None
-        self._store.read_into(self._entry, offset, buffers)
+        if self._sampled is None:
+            with self._lock:
+                if self._identity is None:
+                    self._identity = self._identify()
+                    self._sampled = self._sample() if self._identity else None
+        status = self._store.read_into(self._entry, offset, buffers)
         crc, length = crc_of(buffers), sum(map(len, buffers))
         with self._lock:
-            self._look_again()
+            self._compare(_identity_in(status) if status else None)
             if self._read and self._read[-2] == offset:
                 self._read[-2] += length
                 self._read[-1] = crc32_combine(self._read[-1], crc, length)
@@ -65,7 +61,7 @@ class Watch:
     def require_unchanged(self) -> None:
         """Call once all reading is done. A file that is in doubt must still hold every byte that was read."""
         with self._lock:
-            self._look_again()
+            self._compare(self._identify())
             for first in range(0, len(self._read) if self._is_in_doubt else 0, 3):
                 start, stop, crc = self._read[first : first + 3]
                 if self._crc_now(start, stop) != crc:
@@ -75,18 +71,19 @@ class Watch:
     def _identify(self) -> _Identity | None:
         """None for a file that is gone or plainly another, which any further read will report."""
         try:
-            status = os.stat(self._entry.uri)  # noqa: PTH116 - once for each read, and a Path costs more than the call
+            status = os.stat(self._entry.uri)  # noqa: PTH116 - a Path costs more than the call
         except OSError:
             return None
         is_alike = (status.st_size, str(status.st_mtime_ns)) == (self._entry.size, self._entry.version)
-        return _Identity(status.st_ino, status.st_ctime_ns, status.st_nlink) if is_alike else None
+        return _identity_in(status) if is_alike else None
 
-    def _look_again(self) -> None:
-        known, now = self._identity, self._identify()
+    def _compare(self, now: _Identity | None) -> None:
+        known = self._identity
         if known and now and now != known:
             if self._sample() not in (self._sampled, None):
                 raise source_changed(self._entry.uri)
-            only_links_changed = now.inode == known.inode and now.links != known.links
+            (inode, links, _), (known_inode, known_links, _) = now, known
+            only_links_changed = inode == known_inode and links != known_links
             self._is_in_doubt |= not only_links_changed
             self._identity = now
 
@@ -94,8 +91,11 @@ class Watch:
         """None for a file that has just gone, which any further read will report."""
         stops = [self._entry.size * number // _SAMPLES for number in range(1, _SAMPLES + 1)]
         try:
-            with Path(self._entry.uri).open("rb", buffering=0) as file:
-                samples = [os.pread(file.fileno(), _SAMPLE_BYTES, max(0, stop - _SAMPLE_BYTES)) for stop in stops]
+            descriptor = os.open(self._entry.uri, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                samples = [os.pread(descriptor, _SAMPLE_BYTES, max(0, stop - _SAMPLE_BYTES)) for stop in stops]
+            finally:
+                os.close(descriptor)
         except OSError:
             return None
         return crc32(b"".join(samples))

@@ -3,6 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from zlib_ng.zlib_ng import crc32_combine
@@ -14,6 +15,7 @@ from ckptforge.storage.watch import crc_of
 # Padding keeps a job from reading quite all of a ZeRO partition. This little is fetched to make the check possible.
 _MOST_UNWANTED_BYTES = 64 * 2**10
 _MOST_UNWANTED_SHARE = 64
+_STOP = attrgetter("stop")
 _lock = threading.Lock()  # one for all: it is held only briefly, and a checkpoint can have a million checksums
 
 
@@ -74,7 +76,7 @@ class Checksum:
 
     def _gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
         gaps = []
-        for index in range(bisect_right(self._runs, start, key=lambda run: run.stop), len(self._runs)):
+        for index in range(bisect_right(self._runs, start, key=_STOP), len(self._runs)):
             run = self._runs[index]
             if run.start >= stop:
                 break
@@ -86,10 +88,10 @@ class Checksum:
     def _count(self, start: int, stop: int, crc: int) -> bool:
         """False if another thread has counted some of these bytes in the meantime."""
         with _lock:
-            if self._gaps(start, stop) != [(start, stop)]:
-                return False
             runs, run = self._runs, _Run(start, stop, crc)
-            first = end = bisect_right(runs, start, key=lambda run: run.stop)
+            first = end = bisect_right(runs, start, key=_STOP)
+            if end < len(runs) and runs[end].start < stop:
+                return False
             if first and runs[first - 1].stop == start:
                 first -= 1
                 run = _joined(runs[first], run)
@@ -101,9 +103,10 @@ class Checksum:
             return True
 
     def _fetch_small_rest(self) -> None:
+        if self._missing > min(_MOST_UNWANTED_BYTES, (self._stop - self._start) // _MOST_UNWANTED_SHARE):
+            return
         with _lock:
-            is_small = self._missing <= min(_MOST_UNWANTED_BYTES, (self._stop - self._start) // _MOST_UNWANTED_SHARE)
-            if self._has_fetched_rest or not is_small:
+            if self._has_fetched_rest:
                 return
             self._has_fetched_rest = True
             gaps = self._gaps(self._start, self._stop)
