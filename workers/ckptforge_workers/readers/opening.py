@@ -16,12 +16,13 @@ from ckptforge_workers.readers.megatron.reader import read_megatron
 from ckptforge_workers.readers.meta.consolidated import read_consolidated
 from ckptforge_workers.readers.meta.titan import read_titan_or_dcp
 from ckptforge_workers.readers.parts import refuse_broken_links, refuse_unfinished
+from ckptforge_workers.readers.reuse import read_saved_model
 from ckptforge_workers.readers.runs import choose_save, is_tracked, run_in
 from ckptforge_workers.readers.sharded_safetensors import read_sharded_safetensors
 from ckptforge_workers.readers.side_files import find_lineage, find_side_files
 from ckptforge_workers.readers.translation import translated
 from ckptforge_workers.readers.verl.reader import read_verl
-from ckptforge_workers.readers.weight_files import read_file, read_folder
+from ckptforge_workers.readers.weight_files import read_file
 
 # The first that knows a folder reads it; the others return None. `Origin.folders` may say where side files are.
 READERS = (
@@ -31,7 +32,7 @@ READERS = (
     read_consolidated,
     read_sharded_safetensors,
     read_titan_or_dcp,
-    read_folder,
+    read_saved_model,
     read_accelerate,
 )
 
