@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from uuid import uuid4
 
@@ -12,6 +13,7 @@ from ckptforge_workers.cli.app import app
 from tests.service.client.kit import KEY
 from tests.support.checks import EXAMPLE, assert_identical, read_model, save_model
 from tests.support.servers import free_port, wait_until
+from tests.workers.readers.saving import save_dcp
 
 
 @pytest.fixture
@@ -163,6 +165,41 @@ def test_a_key_that_is_used_again_leaves_the_first_jobs_copy_alone(cli, bucket, 
     assert cli("submit", second, *options, status=1)["error"]["code"] == "idempotency_key_reused"
     assert bucket.get(f"stage/{staged}") == (first / "model.safetensors").read_bytes()
     cli("jobs", "cancel", job["id"])
+
+
+def test_a_repeat_never_writes_over_the_copy_that_a_job_may_be_reading(cli, strict, tmp_path):
+    arguments = [
+        "submit",
+        tmp_path,
+        "--stage",
+        "s3://stage",
+        "--device",
+        "cuda",
+        "--idempotency-key",
+        uuid4(),
+        "--json",
+    ]
+    weights = save_model(tmp_path, {"weight": torch.ones(2)}) / "model.safetensors"
+    job, before, staged = cli(*arguments), weights.stat(), dict(strict.objects)
+    assert cli(*arguments)["id"] == job["id"]
+    save_model(tmp_path, {"weight": torch.zeros(2)})
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert cli(*arguments, status=1)["error"]["code"] == "idempotency_key_reused"
+    assert [strict.objects[key] is stored for key, stored in staged.items()] == [True]
+    cli("jobs", "cancel", job["id"])
+
+
+def test_staging_sends_the_extra_files_of_a_configs_class(cli, bucket, tmp_path):
+    folder = save_model(tmp_path / "jev", {"weight": torch.ones(2)}, {"model_type": "jev"})
+    write(folder, ["head.safetensors", "other.safetensors"])
+    assert staged_names(cli, bucket, folder) == {"jev/config.json", "jev/model.safetensors", "jev/head.safetensors"}
+
+
+def test_a_staged_folder_of_two_runs_is_refused_as_it_is_here(cli, bucket, tmp_path):
+    save_dcp(save_model(tmp_path, {"weight": torch.ones(2)}) / "pytorch_model_fsdp_0", {"weight": torch.zeros(2)})
+    write(tmp_path, ["trainer_state.json"], "{}")
+    job = cli("submit", tmp_path, "--stage", f"{bucket.uri}/stage", "--wait", "--json", status=1)
+    assert "two runs" in job["error"]["message"]
 
 
 def test_warnings_reach_the_list_and_the_services_log(cli, service, tmp_path):

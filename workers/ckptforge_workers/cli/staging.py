@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -17,8 +17,12 @@ from ckptforge.recipe.source import Source
 from ckptforge.schemas.fields import Model
 from ckptforge.schemas.progress import Progress
 from ckptforge.storage import File, Storage, locations
-from ckptforge.storage.file_names import ADAPTER_CONFIG, is_input
+from ckptforge.storage.file_names import ADAPTER_CONFIG, SHARD, TRAINER_STATE, is_input, is_weights, leads_to_weights
+from ckptforge.storage.reading import chunks
 from ckptforge.storage.store import Entry
+from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.description.client import Undescribed
+from ckptforge_workers.description.model import family_of
 from ckptforge_workers.readers.opening import read_source
 from ckptforge_workers.readers.sniffing import is_checkpoint
 
@@ -27,20 +31,31 @@ class StagedInputs:
     """Each input is opened here first, so that one which the service would refuse is not uploaded."""
 
     def __init__(self, recipe: Recipe, stage: str, idempotency_key: str | None) -> None:
-        # A repeat has to name the same place, or it would be another request. Another recipe must not write over it.
+        stage, recipe = checked_stage(stage), recipe.absolute()
         self._may_be_in_use = idempotency_key is not None
-        request = ascii((idempotency_key, recipe.model_dump(mode="json")))
-        name = hashlib.sha256(request.encode()).hexdigest() if idempotency_key else uuid4().hex
-        self.uri = locations.join(checked_stage(stage), name[:24])
         self._exists = False
-        self._stage = Stage(self.uri, Storage())
         self._files: dict[str, Entry] = {}
         self._inputs = 0
+        places: list[dict[str, str]] = []
         try:
-            self.recipe = with_each_model(recipe.absolute(), self._staged)
+            with_each_model(recipe, lambda model, field: places.append(self._staged(model, field)))
         except OSError as error:
             raise ConversionError("access_denied", f"Could not read {error.filename}: {error.strerror}.") from error
+        name = self._digest(idempotency_key, recipe) if idempotency_key else uuid4().hex
+        self.uri = locations.join(stage, name[:24])
+        self._stage = Stage(self.uri, Storage())
+        located = ({field: f"{self.uri}/{name}" for field, name in place.items()} for place in places)
+        self.recipe = with_each_model(recipe, lambda *_: next(located))
         self.temporary_copy = self.uri if self._files else None
+
+    def _digest(self, idempotency_key: str, recipe: Recipe) -> str:
+        """A repeat has to name the same place, or it would be another request. Nothing else may write over it."""
+        sizes = {name: entry.size for name, entry in self._files.items()}
+        digest = hashlib.sha256(ascii((idempotency_key, recipe.model_dump(mode="json"), sizes)).encode())
+        for entry in self._files.values():
+            for chunk in chunks(Storage().open(entry)):
+                digest.update(chunk)
+        return digest.hexdigest()
 
     def _staged(self, model: Model, field: str) -> dict[str, str]:
         if isinstance(model, Source) and locations.scheme(model.uri) == "file":
@@ -50,12 +65,12 @@ class StagedInputs:
         return {}
 
     def _place(self, location: Path, files: set[Path]) -> str:
-        """Where `location` will be. Its folder keeps its name, which may be a tag or hold a step's number."""
+        """Where in the copy `location` will be. Its folder keeps its name, which may be a tag or hold a step."""
         self._inputs += 1
         top = Path(os.path.commonpath([location, *(file.parent for file in files)])).parent
         for path in sorted(files):
             self._files[f"{self._inputs}/{path.relative_to(top).as_posix()}"] = Storage().require_file(str(path)).entry
-        return f"{self.uri}/{self._inputs}/{location.relative_to(top).as_posix()}"
+        return f"{self._inputs}/{location.relative_to(top).as_posix()}"
 
     @contextmanager
     def uploaded(self) -> Iterator[None]:
@@ -77,7 +92,10 @@ class StagedInputs:
             note(f"The staged copy stays in {self.uri} until a job that reads it has succeeded.")
 
     def _upload(self) -> None:
-        done, total = 0, sum(entry.size for entry in self._files.values())
+        there = self._stage.names() if self._may_be_in_use else set()  # a job may be reading those
+        self._exists = bool(there)
+        missing = {name: entry for name, entry in self._files.items() if name not in there}
+        done, total = 0, sum(entry.size for entry in missing.values())
         with progress_bar() as show:
 
             def count(size: int) -> None:
@@ -85,7 +103,7 @@ class StagedInputs:
                 done += size
                 show(Progress("writing", done, total))
 
-            for name, entry in self._files.items():
+            for name, entry in missing.items():
                 self._stage.upload(entry, name, count)
                 self._exists = True
 
@@ -110,4 +128,19 @@ def _files_of(source: Source, is_base: bool) -> set[Path]:
     for folder in (Path(each.uri) for each in checkpoint.origin.folders):
         files.update(inputs.side_files(folder))
         files.update(inputs.adapter_companions(folder) if adapter_config else ())
-    return files
+    more = _extra_files(checkpoint, files)
+    if any(finding.code == "masters_differ" for finding in checkpoint.origin.findings):
+        more.append(TRAINER_STATE)  # without it the service would not compare them
+    return files | {Path(file.uri) for name in more if (file := checkpoint.origin.beside(name))}
+
+
+def _extra_files(checkpoint: Checkpoint, chosen: set[Path]) -> list[str]:
+    """The weights that the config's class loads from files of their own. Asking takes seconds, so it is done last."""
+    origin = checkpoint.origin
+    others = (name for folder in origin.folders for name in folder.file_names if Path(folder.uri, name) not in chosen)
+    if any(is_weights(name) and not (leads_to_weights(name) or SHARD.fullmatch(name)) for name in others):
+        base = origin.source.base
+        with suppress(Undescribed, ConversionError):  # the service has the last word, and may alone reach the base
+            config = checkpoint.config or (read_source(base, Storage(), config_will_do=True).config if base else {})
+            return list(family_of(config).extra_files)
+    return []
