@@ -26,10 +26,13 @@ class Prefix:
         return f"{self.uri}/{name}"
 
     def names(self, name):
+        return sorted(self.versions(name))
+
+    def versions(self, name):
         prefix = f"{self.key}/{name}/"
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
-        keys = [item["Key"].removeprefix(prefix) for page in pages for item in page.get("Contents", [])]
-        return sorted(key for key in keys if key and not key.endswith("/"))
+        tags = {item["Key"].removeprefix(prefix): item["ETag"] for page in pages for item in page.get("Contents", [])}
+        return {key: tag for key, tag in tags.items() if key and not key.endswith("/")}
 
     def download(self, name, folder):
         for file in self.names(name):

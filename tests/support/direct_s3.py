@@ -4,6 +4,7 @@ botocore still writes each request and reads each reply. Signing and sockets, wh
 """
 
 import io
+from copy import copy
 from functools import cache, partial
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
@@ -21,6 +22,19 @@ from ckptforge.storage.s3_client import service_definitions
 def _operation(name):
     service = ServiceModel(service_definitions().load_service_model("s3", "service-2"))
     return service.operation_model(name.title().replace("_", ""))
+
+
+@cache
+def _reply_shape(name, headers):
+    """Without the dozens of headers that the reply lacks, which botocore would look for one by one."""
+    shape, sent = copy(_operation(name).output_shape), {header.lower() for header in headers}
+    if shape:
+        shape.members = {
+            field: member
+            for field, member in shape.members.items()
+            if member.serialization.get("location") != "header" or member.serialization["name"].lower() in sent
+        }
+    return shape
 
 
 class DirectClient:
@@ -45,7 +59,7 @@ class DirectClient:
         status, headers, content = self._store.serve(sent["method"], *address, headers, body)
         content = io.BytesIO(content) if operation.has_streaming_output and status < 300 else content
         reply = {"status_code": status, "headers": HeadersDict(headers), "body": content}
-        parsed = RestXMLParser().parse(reply, operation.output_shape)
+        parsed = RestXMLParser().parse(reply, _reply_shape(name, tuple(headers)))
         if status >= 300:
             raise ClientError(parsed, operation.name)
         return parsed

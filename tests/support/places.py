@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 from tests.support.checks import contents
@@ -23,12 +25,13 @@ class OnDisk:
 class InBucket:
     def __init__(self, bucket):
         self.bucket, self.uri, self.open_uploads = bucket, f"{bucket.uri}/out", bucket.open_uploads
+        self._fetch = cache(lambda name, version: bucket.get(f"out/{name}"))
 
     def put(self, name, data):
         self.bucket.put(f"out/{name}", data)
 
     def contents(self):
-        return {name: self.bucket.get(f"out/{name}") for name in self.bucket.names("out")}
+        return {name: self._fetch(name, version) for name, version in self.bucket.versions("out").items()}
 
 
 @pytest.fixture(params=["disk", "bucket"])

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from ckptforge import limits
@@ -141,8 +140,11 @@ class File:
         self.require_range(offset, length)
         if not length:
             return None
-        read = self.watch.read_into if self.watch else partial(self.store.read_into, self.entry)
-        crc = read(offset, [buffer for buffer in buffers if buffer])
+        crc, filled = None, [buffer for buffer in buffers if buffer]
+        if self.watch:
+            crc = self.watch.read_into(offset, filled)
+        else:
+            self.store.read_into(self.entry, offset, filled)
         self.storage.count_read(length)
         return crc
 
