@@ -25,6 +25,7 @@ MEGATRON_BACKEND = "metadata.json"
 MEGATRON_COMMON = "common.pt"
 BRIDGE_CONFIG = "run_config.yaml"  # where Megatron-Bridge records a run's options
 TRANSFORMER_CONFIG = "transformer_config.json"  # where verl does
+NEMO_CONFIG = "model.yaml"  # and NeMo
 FSDP_CONFIG, LORA_TRAIN_META = "fsdp_config.json", "lora_train_meta.json"  # verl's
 META_PARAMS = "params.json"
 # One rank's share of a model, as verl, Meta and torch's HuggingFaceStorageWriter name it.
@@ -58,10 +59,10 @@ TOKENIZER_FILE = re.compile(
 )
 TRAINABLES = "non_lora_trainables"  # the stem of the file with what was trained beside an adapter
 # DeepSpeed's optimizer files are not among these: they hold the master weights.
-TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|rng_state)(_\d+)?\.\w+")
+TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|(rng|latest_train)_state)(_\d+)?\.\w+")
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
 _SIGNPOSTS = {*DEEPSPEED_POINTERS, TRACKER, MEGATRON_BACKEND, BRIDGE_CONFIG, TRANSFORMER_CONFIG}
-_SIGNPOSTS |= {FSDP_CONFIG, LORA_TRAIN_META, META_PARAMS}
+_SIGNPOSTS |= {NEMO_CONFIG, FSDP_CONFIG, LORA_TRAIN_META, META_PARAMS}
 _LEADS_A_READER = re.compile(r"\.metadata|.*\.index\.json|(.*\.)?ckptforge\.json|.*\.jinja", re.DOTALL)
 _LOOKED_FOR = re.compile(r"(?P<kind>diffusion_|adapter_|)(pytorch_)?model\.(?P<format>safetensors|bin)(\.index\.json)?")
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch", ".gguf": "gguf"}

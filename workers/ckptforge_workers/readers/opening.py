@@ -10,9 +10,11 @@ from ckptforge.storage import File, Folder, Storage, locations
 from ckptforge.storage.file_names import CONFIG, INDEX_SUFFIX
 from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.readers.base import with_base
+from ckptforge_workers.readers.dcp.entries import DistributedCheckpoint
 from ckptforge_workers.readers.dcp.reader import read_accelerate
 from ckptforge_workers.readers.deepspeed.reader import read_deepspeed
-from ckptforge_workers.readers.megatron.reader import read_megatron
+from ckptforge_workers.readers.megatron.reader import read_if_megatrons, read_megatron
+from ckptforge_workers.readers.megatron.verl import refuse_bare_step
 from ckptforge_workers.readers.meta.consolidated import read_consolidated
 from ckptforge_workers.readers.meta.titan import read_titan_or_dcp
 from ckptforge_workers.readers.parts import refuse_broken_links, refuse_unfinished
@@ -24,6 +26,13 @@ from ckptforge_workers.readers.translation import translated
 from ckptforge_workers.readers.verl.reader import read_verl
 from ckptforge_workers.readers.weight_files import read_file
 
+
+def _read_distributed(folder: Folder, source: Source) -> Checkpoint | None:
+    """Only `.metadata` tells whose it is, and that is too large to read twice."""
+    saved = DistributedCheckpoint.find(folder)
+    return (read_if_megatrons(saved, source) or read_titan_or_dcp(saved, source)) if saved else None
+
+
 # The first that knows a folder reads it; the others return None. `Origin.folders` may say where side files are.
 READERS = (
     read_deepspeed,
@@ -31,7 +40,8 @@ READERS = (
     read_megatron,
     read_consolidated,
     read_sharded_safetensors,
-    read_titan_or_dcp,
+    _read_distributed,
+    refuse_bare_step,
     read_saved_model,
     read_accelerate,
 )

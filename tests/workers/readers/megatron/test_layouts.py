@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 import yaml
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from ckptforge.storage.folder import FolderStore
 from ckptforge_workers import convert, load
 from ckptforge_workers.cli.staging import StagedInputs
 from ckptforge_workers.engine.inspection import inspect_source
-from tests.support.checks import assert_identical, read_model, save_model
+from tests.support.checks import assert_identical, read_model, refused, save_model
 from tests.support.synthetic_megatron import Run, random_weights
 from tests.workers.readers.megatron.kit import CONFIGS, FIXTURES, run_of, weights_of, with_config
 
@@ -140,6 +141,47 @@ def test_megatron_bridge_keeps_its_options_beside_the_weights(tmp_path):
     assert torch.equal(load(source)["model.norm.weight"], run.weights["model.norm.weight"] + 1)
 
 
+def test_megatron_bridge_without_a_tracker_and_with_a_tokenizer(tmp_path):
+    run = run_of("mistral", options=None)
+    saved = run.save_torch_dist(tmp_path / "run/iter_0000020")
+    torch.save({"step": torch.tensor(20)}, tmp_path / "run/latest_train_state.pt")
+    source = with_config(tmp_path / "run", run.config)
+    (saved / "tokenizer").mkdir()
+    (saved / "tokenizer/tokenizer_config.json").write_text('{"chat_template": "trained"}')
+    (tmp_path / "base/tokenizer_config.json").write_text('{"chat_template": "stale"}')
+    convert({"source": source, "output": tmp_path / "out"})
+    assert_identical(read_model(tmp_path / "out"), run.weights)
+    assert "trained" in (tmp_path / "out/tokenizer_config.json").read_text()
+
+
+@pytest.mark.parametrize("given", [".", "weights"])
+def test_nemo_keeps_its_options_in_its_context(tmp_path, given):
+    run = run_of("mistral", options=None)
+    run.save_torch_dist(tmp_path / "save/weights")
+    (tmp_path / "save/context").mkdir()
+    (tmp_path / "save/context/model.yaml").write_text("config: {layernorm_zero_centered_gamma: true}")
+    source = with_config(tmp_path / "save" / given, run.config)
+    assert torch.equal(load(source)["model.norm.weight"], run.weights["model.norm.weight"] + 1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("format", ["torch_dcp", "fsdp_dtensor"])
+def test_the_formats_of_fsdp(tmp_path, format):
+    run = run_of("qwen3_moe", experts_as="transformer_engine")
+    state = torch.load(run.save_rank_files(tmp_path / "ranks") / "mp_rank_00/model_optim_rng.pt", weights_only=False)
+    if format == "fsdp_dtensor":
+        for name in [name for name in state["model"] if "linear_fc1.weight" in name]:
+            state["model"][f"{name}_w"], state["model"][f"{name}_v"] = state["model"].pop(name).chunk(2)
+        state["model"] = {f"module.{name}": value for name, value in state["model"].items()}
+    dcp.save(state | {"optimizer": {"state": state["model"]}}, checkpoint_id=tmp_path / "save")
+    assert_loads_as(run, tmp_path / "save")
+    assert inspect_source({"uri": str(tmp_path / "save")}).facts["step"] == 20
+    state["args"].tensor_model_parallel_size = 2
+    dcp.save(state, checkpoint_id=tmp_path / "cut")
+    with refused("unsupported_feature", "fsdp_dtensor, with tensor parallelism"):
+        load(tmp_path / "cut")
+
+
 @pytest.mark.parametrize("holder", ["actor", "actor/model"])
 def test_verl_from_any_folder_down_to_the_shards(tmp_path, holder):
     run, step = run_of("qwen3", tensor=2, options=None), tmp_path / "global_step_5"
@@ -147,15 +189,19 @@ def test_verl_from_any_folder_down_to_the_shards(tmp_path, holder):
     (step / holder / "huggingface").mkdir()
     (step / holder / "huggingface/config.json").write_text(json.dumps(run.config))
     (step / "actor/transformer_config.json").write_text('{"tensor_model_parallel_size": 2}')
+    for name in ("data.pt", "data_0.pt"):  # the data loader's state, as PPO and SFT name it
+        torch.save({"generator": torch.zeros(8).byte()}, step / name)
     for folder in (tmp_path, step, step / "actor", step / holder, shards):
         assert inspect_source({"uri": str(folder)}).facts == {"tensor_parallel": 2, "ranks": 2, "step": 5}
     assert_identical(load(tmp_path), run.weights)
 
 
-def test_verl_with_weights_only_in_transformers_format(tmp_path):
-    holder = tmp_path / "global_step_5/actor/model"
-    save_model(holder / "huggingface", weights_of("qwen3"), CONFIGS["qwen3"])
-    (holder / "dist_ckpt").mkdir()
+@pytest.mark.parametrize("holder", ["actor", "actor/model", "model"])
+def test_verl_with_weights_only_in_transformers_format(tmp_path, holder):
+    step = tmp_path / "global_step_5"
+    save_model(step / holder / "huggingface", weights_of("qwen3"), CONFIGS["qwen3"])
+    (step / holder.removesuffix("model") / "transformer_config.json").write_text("{}")
+    torch.save({"generator": torch.zeros(8).byte()}, step / "data.pt")
     assert convert({"source": tmp_path, "output": tmp_path / "out"}).check.model_class == "Qwen3ForCausalLM"
     assert_identical(read_model(tmp_path / "out"), weights_of("qwen3"))
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -126,6 +127,30 @@ def test_a_config_that_means_another_model_must_be_allowed(tmp_path, option, wor
         assert_identical(load(source, allow=[allowance]), weights_of("mixtral"))
 
 
+YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+WINDOW = {"seq_length": 64, "window_size": (15, 0)}
+
+
+@pytest.mark.parametrize(
+    ("family", "option", "config", "words"),
+    [
+        ("mixtral", {"moe_router_pre_softmax": True}, {"norm_topk_prob": False}, "no such field"),
+        ("qwen3", {"position_embedding_type": "rope"}, YARN, "rope scaling"),
+        ("qwen3", {"position_embedding_type": "yarn", "rotary_scaling_factor": 2.0}, YARN, "factor=2.0"),
+        ("qwen3", {"position_embedding_type": "yarn", "rotary_scaling_factor": 4.0}, YARN, None),
+        ("qwen3", {"seq_len_interpolation_factor": None}, {"rope_scaling": {"type": "linear", "factor": 2.0}}, "2.0"),
+        ("llama", {"scale_factor": 8, "old_context_len": 8192, "rope_scaling": False}, {}, "rope scaling"),
+        ("mistral", WINDOW, {"sliding_window": 16}, None),
+        ("mistral", WINDOW | {"window_attn_skip_freq": 2}, {"sliding_window": 16}, "other layers"),
+        ("qwen3", WINDOW | {"window_size": None}, {"sliding_window": 16, "use_sliding_window": True}, None),
+    ],
+)
+def test_options_are_held_against_what_transformers_would_do(tmp_path, family, option, config, words):
+    source = source_of(tmp_path, family, options=option, config=config)
+    with refused("ambiguous_input", words) if words else nullcontext():
+        assert_identical(load(source), weights_of(family))
+
+
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
@@ -172,6 +197,20 @@ def test_torch_dist_with_a_file_missing(tmp_path, lost):
     (saved / lost).unlink()
     with refused("incomplete_checkpoint", lost):
         load(with_config(saved, CONFIGS["mistral"]))
+
+
+def test_torch_dist_without_common_pt_lacks_its_backend(tmp_path):
+    shutil.copytree(FIXTURES / "mixtral-torch-dist/run/iter_0000007", tmp_path / "save")
+    (tmp_path / "save/metadata.json").unlink()
+    with refused("incomplete_checkpoint", "metadata.json"):
+        load(tmp_path / "save")
+
+
+def test_the_state_of_verls_data_loader_is_no_model(tmp_path):
+    (tmp_path / "actor/optimizer").mkdir(parents=True)
+    torch.save({"generator": torch.zeros(8).byte()}, tmp_path / "data.pt")
+    with refused("incomplete_checkpoint", "save_contents"):
+        load(tmp_path)
 
 
 def test_another_backend(tmp_path):

@@ -16,12 +16,13 @@ class Family(NamedTuple):
 
     sparse_block: str = "mlp"  # holds the router and the experts
     expert_layers: tuple[str, str, str] = DENSE_LAYERS
+    ignored: tuple[str, ...] = ()  # fields that other families' models heed
 
 
 FAMILIES = {
-    "llama": Family(),
+    "llama": Family(ignored=("sliding_window",)),
     "mistral": Family(),
-    "mixtral": Family("block_sparse_moe", ("w1", "w3", "w2")),
+    "mixtral": Family("block_sparse_moe", ("w1", "w3", "w2"), ignored=("norm_topk_prob",)),
     "qwen2": Family(),
     "qwen3": Family(),
     "qwen3_moe": Family(),
@@ -38,4 +39,13 @@ class Architecture(Decoder):
             raise ConversionError("unsupported_feature", f"{message} {listing(FAMILIES)}. Use Megatron-Bridge.")
         super().__init__(config, where)
         self.family = FAMILIES[model_type]
+        self.fields = {name: value for name, value in self.fields.items() if name not in self.family.ignored}
         self.experts = as_count(self.fields.get("num_local_experts") or self.fields.get("num_experts"))
+
+    @property
+    def windows(self) -> list[int | None]:
+        """How far back each layer looks."""
+        window, kinds = as_count(self.fields.get("sliding_window")), self.fields.get("layer_types")
+        if not isinstance(kinds, list):
+            return [window] * self.layers
+        return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -26,7 +26,7 @@ _NUMBER = r"[0-9]{1,6}"
 _LAYER = re.compile(rf"decoder\.layers\.(?:(?P<layer>{_NUMBER})\.)?(?P<rest>.+)")
 _EXPERT_SPELLINGS = [
     re.compile(rf"mlp\.experts\.(?:experts|local_experts)\.(?:(?P<expert>{_NUMBER})\.)?(?P<rest>linear_fc.+)"),
-    re.compile(rf"mlp\.experts\.(?P<rest>linear_fc\d\.(weight|bias))(?P<expert>{_NUMBER})"),  # Transformer Engine
+    re.compile(rf"mlp\.experts\.(?P<rest>linear_fc\d\.(weight|bias))(?P<expert>{_NUMBER})(?P<half>_[wv])?"),  # grouped
     re.compile(r"mlp\.experts\.(?P<rest>weight[12])(?P<expert>)"),  # the grouped_gemm package
 ]
 # Transformer Engine makes a norm part of the layer that follows it.
@@ -114,6 +114,11 @@ class Names:
         return ConversionError("unsupported_feature", f"{message} {advice}")
 
 
+def has_megatron_names(names: Iterable[str]) -> bool:
+    ends = (name for name in names if name.endswith((EMBEDDING, FINAL_NORM)))
+    return {EMBEDDING, FINAL_NORM} <= {_WRAPPERS.sub("", name, count=1) for name in ends}
+
+
 def is_weight(name: str) -> bool:
     """The optimizer's names can end in a weight's."""
     return not _NOT_WEIGHTS.fullmatch(name)
@@ -126,7 +131,9 @@ def _key(name: str) -> Key | None:
     if not (layer := _LAYER.fullmatch(name)):
         return None
     expert = next(filter(None, (spelling.fullmatch(layer["rest"]) for spelling in _EXPERT_SPELLINGS)), None)
-    role = f"mlp.{expert['rest']}" if expert else _FUSED_NORMS.get(layer["rest"], layer["rest"])
+    role = _FUSED_NORMS.get(layer["rest"], layer["rest"])
+    if expert:
+        role = f"mlp.{expert['rest']}{expert.groupdict().get('half') or ''}"
     if not _IN_A_LAYER.fullmatch(role):
         return None
     return Key(role, True, _number(layer["layer"]), bool(expert), _number(expert["expert"]) if expert else None)

@@ -4,11 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import yaml
-
-from ckptforge import limits
 from ckptforge.errors import ConversionError
-from ckptforge.storage import File
 from ckptforge_workers.description.sections import as_count
 from ckptforge_workers.findings import Finding, doubt
 from ckptforge_workers.readers.megatron.families import Architecture
@@ -20,6 +16,7 @@ _SPELLINGS = {
     "gated_linear_unit": "swiglu",
     "norm_epsilon": "layernorm_epsilon",
     "num_moe_experts": "num_experts",
+    "rotary_scaling_factor": "yarn_rotary_scaling_factor",
     "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
     "use_rope_scaling": "rope_scaling",
 }
@@ -69,8 +66,12 @@ class Options:
         given = recorded.state if isinstance(recorded, Stub) else recorded
         self._values: dict[Any, Any] = dict(given) if isinstance(given, dict) else {}
         for other, usual in _SPELLINGS.items():
-            if self._values.get(other) is not None and not self._values.get(usual):
-                self._values[usual] = self._values[other]
+            if other in self._values and not self.get(usual):
+                self._values[usual] = self.get(usual) if self.get(other) is None else self.get(other)
+        if self.get("seq_len_interpolation_factor") is None and "seq_len_interpolation_factor" in self._values:
+            self._values["seq_len_interpolation_factor"] = 1
+        if self.get("scale_factor") and self.get("old_context_len"):  # Llama 3.1 in NeMo and early Megatron-Bridge
+            self._values |= {"rope_scaling": True, "rope_scaling_factor": self.get("scale_factor")}
         if self.get("group_query_attention") is False:  # which leaves num_query_groups at a meaningless 1
             self._values["num_query_groups"] = self.get("num_attention_heads")
 
@@ -122,11 +123,12 @@ class Options:
         for name, wanted, field in self._settings_of(model):
             if (value := self.get(name)) is not None and not _is_same(value, wanted):
                 message = f"{self._where} was trained with {name}={_shown(value)}, and the config's {field} means"
-                yield doubt("other_config", f"{message} {_shown(wanted)}. Correct the config.")
+                advice = "That family has no such field." if field in model.family.ignored else "Correct the config."
+                yield doubt("other_config", f"{message} {_shown(wanted)}. {advice}")
         if not self._has_window_of(model):
             message = f"{self._where} was trained with window_size={_shown(self.get('window_size'))}, and the config's"
             window = _shown(model.fields.get("sliding_window"))
-            yield doubt("other_config", f"{message} sliding_window is {window}. Correct the config.")
+            yield doubt("other_config", f"{message} sliding_window is {window}, or is for other layers. Correct it.")
 
     def _settings_of(self, model: Architecture) -> Iterator[tuple[str, object, str]]:
         """An option, the value that the config asks of it, and the field that does."""
@@ -143,8 +145,10 @@ class Options:
             yield "rope_scaling", kind == "llama3", "rope scaling"
         if self.get("rope_scaling") is True and kind == "llama3":
             yield "rope_scaling_factor", rope.get("factor"), "rope scaling"
-        if self.get("position_embedding_type") == "yarn" and kind != "yarn":
-            yield "position_embedding_type", "rope", "rope scaling"
+        yield "position_embedding_type", "yarn" if kind == "yarn" else "rope", "rope scaling"
+        if self.get("position_embedding_type") == kind == "yarn":
+            yield "yarn_rotary_scaling_factor", rope.get("factor"), "rope scaling"
+            yield "yarn_original_max_position_embeddings", rope.get("original_max_position_embeddings"), "rope scaling"
         if model.experts:
             yield "moe_router_topk", fields.get("num_experts_per_tok"), "num_experts_per_tok"
             yield "moe_router_pre_softmax", not fields.get("norm_topk_prob", True), "norm_topk_prob"
@@ -155,19 +159,17 @@ class Options:
         if length is None or "window_size" not in self._values:
             return True
         ours = as_count(window[0]) if isinstance(window, list | tuple) and window else None
-        theirs = as_count(model.fields.get("sliding_window"))
+        spans = (
+            (theirs or length, (self._slides(layer) and ours) or length) for layer, theirs in enumerate(model.windows)
+        )
         # Megatron does not count a token's own position, and not everybody who sets the option knows that.
-        return min(theirs or length, length) - min(ours or length, length) in (0, 1)
+        return all(min(wanted, length) - min(trained, length) in (0, 1) for wanted, trained in spans)
 
-
-def read_run_config(file: File) -> Options:
-    """Megatron-Bridge's. Newer releases nest most options under `transformer`."""
-    try:
-        model = yaml.safe_load(file.read_all(limits.RECIPE_BYTES))["model"]
-        return Options({**(model.get("transformer") or {}), **model}, file.uri)
-    except (yaml.YAMLError, RecursionError, AttributeError, KeyError, TypeError, ValueError) as error:
-        message = f"{file.uri} is damaged: it does not describe a model. Copy it again."
-        raise ConversionError("corrupt_checkpoint", message) from error
+    def _slides(self, layer: int) -> bool:
+        pattern = self.get("window_attn_skip_freq")
+        if isinstance(pattern, list):
+            return any(pattern[layer : layer + 1])
+        return not (every := as_count(pattern)) or (layer + 1) % every > 0
 
 
 def _is_same(value: object, wanted: object) -> bool:

@@ -1,4 +1,4 @@
-"""The row of `READERS` for Megatron."""
+"""The rows of `READERS` for Megatron."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,13 +6,14 @@ from functools import partial
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
 from ckptforge.storage import Folder
-from ckptforge.storage.file_names import CONFIG, TRACKER
 from ckptforge_workers.checkpoint import Checkpoint, Origin
+from ckptforge_workers.readers.dcp.entries import DistributedCheckpoint
 from ckptforge_workers.readers.megatron.families import Architecture
 from ckptforge_workers.readers.megatron.names import Save
 from ckptforge_workers.readers.megatron.rank_files import read_rank_files
 from ckptforge_workers.readers.megatron.renaming import Renamed
-from ckptforge_workers.readers.megatron.torch_dist import is_torch_dist, read_torch_dist
+from ckptforge_workers.readers.megatron.torch_dist import is_megatrons, read_distributed, require_readable
+from ckptforge_workers.readers.megatron.trainers import nemo_weights, side_files_of
 from ckptforge_workers.readers.megatron.verl import find_verl_save
 from ckptforge_workers.readers.state_dicts import refuse_key
 from ckptforge_workers.readers.translation import require_fitting, with_findings
@@ -20,7 +21,7 @@ from ckptforge_workers.readers.verl.folders import read_export
 
 
 def read_megatron(folder: Folder, source: Source) -> Checkpoint | None:
-    """None when `folder` is not Megatron's. With a `key`, `torch_dist` is left to be read as plain tensors."""
+    """Rank files, and the folders of verl and NeMo. None for any other."""
     if source.key is not None and ".metadata" in folder.file_names:
         return None
     if verl := find_verl_save(folder):
@@ -28,14 +29,21 @@ def read_megatron(folder: Folder, source: Source) -> Checkpoint | None:
         if save is None:
             return read_export(verl.role, verl.export, source, "weights in dist_ckpt")
         return _checkpoint(save, source, verl.export or verl.role)
-    if is_torch_dist(folder):
-        if not (save := read_torch_dist(folder)):
-            raise ConversionError("incomplete_checkpoint", f"{folder.uri} holds none of a model's weights.")
-    elif not (save := read_rank_files(folder)):
+    weights = nemo_weights(folder)
+    require_readable(weights or folder)
+    if saved := weights and DistributedCheckpoint.find(weights):
+        return read_if_megatrons(saved, source)
+    save = read_rank_files(folder)
+    return _checkpoint(save, source, side_files_of(folder)) if save else None
+
+
+def read_if_megatrons(saved: DistributedCheckpoint, source: Source) -> Checkpoint | None:
+    """With a `key`, it is left to be read as plain tensors."""
+    if source.key is not None or not is_megatrons(saved):
         return None
-    # Some trainers copy the config and the tokenizer to the run's folder.
-    run = None if CONFIG in folder.file_names else folder.storage.folder_above(folder.uri)
-    return _checkpoint(save, source, run if run and {CONFIG, TRACKER} <= run.listing.files.keys() else folder)
+    if not (save := read_distributed(saved)):
+        raise ConversionError("incomplete_checkpoint", f"{saved.folder.uri} holds none of a model's weights.")
+    return _checkpoint(save, source, side_files_of(saved.folder))
 
 
 def _checkpoint(save: Save, source: Source, side_files: Folder) -> Checkpoint:

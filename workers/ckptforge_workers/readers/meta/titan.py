@@ -1,9 +1,8 @@
-"""The row of `READERS` for torchtitan, which saves a distributed checkpoint under Meta's names."""
+"""torchtitan saves a distributed checkpoint under Meta's names."""
 
 from dataclasses import replace
 
 from ckptforge.recipe.source import Source
-from ckptforge.storage import Folder
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.readers.dcp.entries import DistributedCheckpoint
 from ckptforge_workers.readers.dcp.reader import read_state_dict
@@ -15,18 +14,14 @@ _TRAINING_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state", "em
 _STEP = "train_state.step"
 
 
-def read_titan_or_dcp(folder: Folder, source: Source) -> Checkpoint | None:
-    """Only `.metadata` tells torchtitan's from any other distributed checkpoint, and it is too large to read twice."""
-    saved = DistributedCheckpoint.find(folder)
-    if saved is None:
-        return None
+def read_titan_or_dcp(saved: DistributedCheckpoint, source: Source) -> Checkpoint:
     root = saved.saved_object()
     if has_meta_names(root) and source.key in (None, TOP_LEVEL):
         root = {name: value for name, value in root.items() if name not in _TRAINING_STATE}
     checkpoint = read_state_dict(saved, root, source)
     if not has_meta_names(checkpoint.tensors):
         return checkpoint
-    step = step_of(folder)
+    step = step_of(saved.folder)
     if step is None and _STEP in saved.objects:
         step = saved.load_object(_STEP)
     facts = {**checkpoint.origin.facts, **({"step": step} if type(step) is int else {})}
