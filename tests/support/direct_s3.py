@@ -5,7 +5,7 @@ botocore still writes each request and reads each reply. Signing and sockets, wh
 
 import io
 from copy import copy
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
@@ -37,6 +37,14 @@ def _reply_shape(name, headers):
     return shape
 
 
+@lru_cache(1024)
+def _parsed(name, status, headers, content):
+    is_streamed = _operation(name).has_streaming_output and status < 300
+    content = io.BytesIO(content) if is_streamed else content
+    reply = {"status_code": status, "headers": HeadersDict(headers), "body": content}
+    return RestXMLParser().parse(reply, _reply_shape(name, tuple(dict(headers))))
+
+
 class DirectClient:
     def __init__(self, store):
         self._store = store
@@ -57,9 +65,7 @@ class DirectClient:
         body = sent["body"] if isinstance(sent["body"], bytes) else bytes(sent["body"].read())
         address = fields["Bucket"], fields.get("Key", ""), query
         status, headers, content = self._store.serve(sent["method"], *address, headers, body)
-        content = io.BytesIO(content) if operation.has_streaming_output and status < 300 else content
-        reply = {"status_code": status, "headers": HeadersDict(headers), "body": content}
-        parsed = RestXMLParser().parse(reply, _reply_shape(name, tuple(headers)))
+        parsed = _parsed(name, status, tuple(headers.items()), content)
         if status >= 300:
             raise ClientError(parsed, operation.name)
-        return parsed
+        return parsed | {"Body": io.BytesIO(content)} if operation.has_streaming_output else parsed

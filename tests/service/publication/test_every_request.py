@@ -25,7 +25,7 @@ class Replacing:
         self._options, self._drops_a_name = LAYOUTS[new] | {"verify": verify}, old != new
         attempt(model(folder / "old", 1, config), fence=Fence("old", 1), **LAYOUTS[old])
         self.start, self.old = store.snapshot(), store.contents("out")
-        self.states, self.requests = [], []
+        self.states, self.requests, self._audited = [], [], []
         store.after = self._record
         self.run()
         store.after = lambda _: None
@@ -52,7 +52,9 @@ class Replacing:
         self.store.after = lambda request: request.changes_something and self.assert_loads()
         adopted = recover(Target(OUT, Storage()), Fence("new", 2))
         assert_unmixed(self.store.contents("out"), self.new if adopted else self.old)
-        assert_is_all(self.store, errands=self._drops_a_name)
+        if (state := self.store.snapshot()) not in self._audited:
+            assert_is_all(self.store, errands=self._drops_a_name)
+            self._audited.append(state)
         return adopted is not None
 
 

@@ -118,20 +118,20 @@ def test_a_name_that_another_machine_was_deleting_waits_for_its_user(direct, tmp
 
 
 @pytest.mark.parametrize("like_google", [False, True])
-def test_an_error_after_the_switch_leaves_no_barrier(strict, tmp_path, monkeypatch, like_google):
+def test_an_error_after_the_switch_leaves_no_barrier(direct, tmp_path, monkeypatch, like_google):
     """Google's store cannot copy a part, so the bytes are sent again by a job that has already failed."""
-    strict.like_google = like_google
+    direct.like_google = like_google
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     attempt(model(tmp_path / "1", 1))
 
     def fail(request):
         if (request.operation, request.key) == ("CompleteMultipartUpload", "out/model.safetensors"):
-            strict.after = lambda _: None
+            direct.after = lambda _: None
             raise Refusal(500, "InternalError")
 
-    strict.after = fail
+    direct.after = fail
     attempt(model(tmp_path / "2", 2))
-    assert_holds(strict, 2)
+    assert_holds(direct, 2)
 
 
 def test_two_writers_that_both_show_the_marker_do_not_both_publish(strict, tmp_path):
@@ -182,43 +182,43 @@ def overtake(store, ending):
 
 
 @pytest.mark.parametrize("ending", ["00002-of-00002.safetensors", ".index.json", "out/merges.txt"])
-def test_weights_that_vanish_as_they_are_completed_leave_the_old_output(strict, tmp_path, ending):
+def test_weights_that_vanish_as_they_are_completed_leave_the_old_output(direct, tmp_path, ending):
     attempt(model(tmp_path / "1", 1), max_shard_size=64)
-    overtake(strict, ending)
+    overtake(direct, ending)
     with refused("storage_error", "dropped", "Nothing was replaced"):
         attempt(model(tmp_path / "2", 2), max_shard_size=64)
-    assert_holds(strict, 1)
+    assert_holds(direct, 1)
 
 
-def test_a_manifest_that_vanishes_is_no_success(strict, tmp_path):
-    overtake(strict, "ckptforge.json")
+def test_a_manifest_that_vanishes_is_no_success(direct, tmp_path):
+    overtake(direct, "ckptforge.json")
     with refused("storage_error", "ckptforge.json", "cannot be finished"):
         attempt(model(tmp_path / "1", 1))
 
 
-def test_recovery_spares_weights_that_were_saved_after_the_crash(strict, tmp_path):
+def test_recovery_spares_weights_that_were_saved_after_the_crash(direct, tmp_path):
     attempt(model(tmp_path / "1", 1))
     states = []
-    strict.after = lambda request: request.key.endswith(".commit") and states.append(strict.snapshot())
+    direct.after = lambda request: request.key.endswith(".commit") and states.append(direct.snapshot())
     attempt(model(tmp_path / "2", 2), fence=Fence("job", 1))
-    strict.restore(next(state for state in states if any(key.endswith(".commit") for key in state[0])))
-    strict.put("out/model.safetensors", b"mine")
+    direct.restore(next(state for state in states if any(key.endswith(".commit") for key in state[0])))
+    direct.put("out/model.safetensors", b"mine")
     assert recover(Target(OUT, Storage()), Fence("job", 2)) is None
-    assert (strict.contents("out")["model.safetensors"], strict.uploads) == (b"mine", {})
+    assert (direct.contents("out")["model.safetensors"], direct.uploads) == (b"mine", {})
 
 
 @pytest.mark.parametrize("like_google", [False, True])
-def test_a_check_runs_before_the_switch(strict, tmp_path, like_google):
-    strict.like_google = like_google
+def test_a_check_runs_before_the_switch(direct, tmp_path, like_google):
+    direct.like_google = like_google
     attempt(model(tmp_path / "1", 1), verify=["readback"])
-    assert_holds(strict, 1)
+    assert_holds(direct, 1)
 
     def damage(request):
         if request.operation == "CompleteMultipartUpload" and request.key.endswith("model.safetensors"):
-            stored = strict.objects[request.key]
-            strict.objects[request.key] = replace(stored, data=stored.data[:-1] + b"!")
+            stored = direct.objects[request.key]
+            direct.objects[request.key] = replace(stored, data=stored.data[:-1] + b"!")
 
-    strict.after = damage
+    direct.after = damage
     with refused("verification_failed", "model.safetensors"):
         attempt(model(tmp_path / "2", 2), verify=["readback"])
-    assert_holds(strict, 1)
+    assert_holds(direct, 1)

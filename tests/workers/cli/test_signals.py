@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from ckptforge.publication.audit import audit
+from ckptforge.storage.store import STAGING_PREFIX
 from tests.service.publication.kit import OUT, attempt, model, value_in
 from tests.support.checks import CKPTFORGE
 
@@ -23,7 +24,8 @@ def test_the_exit_status_says_which_output_is_there(strict, tmp_path, prefix, st
     attempt(model(tmp_path / "1", 1))
 
     def send(request):
-        if request.operation in (at, "AbortMultipartUpload"):  # and again while it cleans up
+        is_hidden = STAGING_PREFIX in request.key  # a side file's copy, which is completed before the decision
+        if request.operation in (at, "AbortMultipartUpload") and not is_hidden:  # and again while it cleans up
             process.send_signal(stop)
 
     strict.after = send
