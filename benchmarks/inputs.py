@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support.servers import ROOT
 
 QUIET = {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+QUIET["TORCHDYNAMO_DISABLE"] = "1"  # or importing bitsandbytes, as PEFT does, would cost a peer seconds
 
 
 class Inputs:
@@ -49,6 +50,14 @@ class Inputs:
 
     def generated_fsdp(self, kind):
         return self._made(f"fsdp-{kind}", lambda draft: self._run([({}, ["benchmarks.make_fsdp", draft, kind])]))
+
+    def nf4(self):
+        arguments = ["benchmarks.with_quantizers", "to_nf4", self.lora() / "base"]
+        return self._made("nf4-1.1b", lambda draft: self._run([({}, [*arguments, draft, "cpu"])]))
+
+    def llm_compressor(self):
+        arguments = ["benchmarks.with_quantizers", "install"]
+        return self._made("llm-compressor", lambda draft: self._run([({}, [*arguments, draft])]))
 
     def _made(self, name, make):
         path, draft = self.folder / name, self.folder / f"{name}.draft"

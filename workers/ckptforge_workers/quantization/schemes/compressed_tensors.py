@@ -1,5 +1,6 @@
 """llm-compressor's layouts, as in `compressed_tensors/compressors`."""
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -173,6 +174,6 @@ def declare_fp8_rows(plain: list[str], _: torch.dtype) -> Json:
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": plain,
+        "ignore": [*plain, *(rf"re:{re.escape(name)}\." for name in plain if name.endswith(".experts"))],
         "kv_cache_scheme": None,
     }

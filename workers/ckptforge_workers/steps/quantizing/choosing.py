@@ -17,6 +17,7 @@ from ckptforge_workers.steps.context import select
 _WEIGHT = ".weight"
 # Routers, and the towers and projectors that lie within a language model.
 _SENSITIVE = re.compile(r"router|(^|\.)(gate|shared_expert_gate)\.|vision|visual|image|audio|projector|connector")
+_ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 _BY_CONVENTION = re.compile(r"\.(q|k|v|o|qkv|gate|up|down|gate_up)_proj\.weight$")
 # vLLM runs each of these sets as one layer.
 _FUSED_SETS = (
@@ -53,7 +54,8 @@ def choose(view: View, scheme: Scheme, ignore: Sequence[str], findings: Findings
     plain = [live for live in matrices if live not in chosen]
     _judge_experts([live for live in plain if _is_experts(live)], ignored, view, scheme, findings)
     stored = (name for live in plain for name in view.sources.get(live, ()) if name.endswith(_WEIGHT))
-    modules = list(dict.fromkeys(_module(name) for name in (*plain, *stored)))
+    # A loader tries each name on each module, so one stands for all of a layer's experts.
+    modules = list(dict.fromkeys(_ONE_EXPERT.sub("", _module(name)) for name in (*plain, *stored)))
     if caught := [live for live in chosen if _module(live).endswith(tuple(modules))]:
         message = f"Loaders match the names of plain layers by their ends, and would take {min(caught)} for one."
         raise ConversionError("unsupported_feature", f"{message} Add it and its like to `ignore`.")
