@@ -41,6 +41,7 @@ def test_transformers_loads_each_scheme_and_the_errors_are_true(wide, scheme):
     assert figures.worst_relative_error == pytest.approx(max(errors.values()), rel=0.01)
     assert figures.mean_relative_error == pytest.approx(ERRORS[scheme], rel=0.05)
     assert run.config["quantization_config"][PLAIN_LISTS[scheme]] == ["model.layers.0.mlp.down_proj", "lm_head"]
+    assert run.manifest.model.parameters == sum(tensor.numel() for tensor in before.values())
     homes = json.loads((run.folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len({file for name, file in homes.items() if UP in name}) == 1
 
@@ -87,6 +88,13 @@ def test_experts_are_quantized_where_loaders_take_them_and_routers_never(mixtral
     assert {"model.layers.0.mlp.gate", "model.layers.0.block_sparse_moe.gate"} <= set(plain)
 
 
+@pytest.mark.parametrize("scheme", ["fp8_dynamic", "fp8_block"])
+def test_one_ignored_expert_leaves_its_layers_all_plain(mixtral, scheme):
+    run = Run(mixtral, quantize(scheme, ignore=r"experts\.1\.w2"))
+    assert_loads_as_it_dequantizes(run)
+    assert run.manifest.quantization.tensors == 4
+
+
 def test_a_vision_tower_and_its_projector_stay_plain(tmp_path):
     tower = ENCODER | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 1}
     sizes = {"text_config": DECODER | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 49}
@@ -99,7 +107,7 @@ def test_layers_that_loaders_fuse_stay_plain_together(tmp_path, small):
     run = Run(saved(llama(WIDE | {"head_dim": 32}), tmp_path / "in"), quantize("fp8_block", ignore="up_proj$"))
     assert {name.split(".")[-2] for name in run.tensors if "scale" in name} == {"o_proj", "down_proj"}
     assert all(words in run.warnings for words in ("128 does not divide", "q_proj", "gate_proj"))
-    with refused("tensor_not_found", "whose sizes 128 divides"):
+    with refused("tensor_not_found", "sizes that 128 divides"):
         Run(small, quantize("fp8_block"))
 
 

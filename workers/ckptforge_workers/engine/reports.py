@@ -1,11 +1,12 @@
 """What a step changed and what a model holds, for people to read."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ckptforge.schemas.manifest import ModelSummary, StepReport
 from ckptforge.schemas.messages import group_by_layer
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.quantization import packed_names
 from ckptforge_workers.quantization.encoding import Encoded
 from ckptforge_workers.tensors import LazyTensor, dtype_name
 
@@ -53,7 +54,7 @@ def summarize(checkpoint: Checkpoint) -> ModelSummary:
         largest["(others)"] = rest
     return ModelSummary(
         tensors=len(checkpoint.tensors),
-        parameters=sum(tensor.parameters if isinstance(tensor, Encoded) else tensor.numel for tensor in first_names),
+        parameters=_parameters(checkpoint, first_names),
         bytes_by_dtype=dict(by_dtype.most_common()),
         bytes_by_module=largest,
     )
@@ -61,3 +62,10 @@ def summarize(checkpoint: Checkpoint) -> ModelSummary:
 
 def _type_name(tensor: LazyTensor) -> str:
     return tensor.scheme if isinstance(tensor, Encoded) and not tensor.is_float else dtype_name(tensor.dtype)
+
+
+def _parameters(checkpoint: Checkpoint, first_names: Mapping[LazyTensor, str]) -> int:
+    """A weight that this job quantizes counts as it did before, and its scales not at all."""
+    encoded = {name: tensor.parameters for tensor, name in first_names.items() if isinstance(tensor, Encoded)}
+    packed = packed_names(checkpoint) if encoded else ()
+    return sum(encoded.get(name, 0 if name in packed else tensor.numel) for tensor, name in first_names.items())

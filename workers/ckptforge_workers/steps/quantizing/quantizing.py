@@ -24,8 +24,8 @@ def quantize(checkpoint: Checkpoint, step: Quantize, context: StepContext) -> Ch
     scheme = SCHEMES[step.scheme]
     choice = choose(view_of(checkpoint), scheme, step.ignore, context.findings)
     if not choice.weights:
-        sizes = f" whose sizes {scheme.multiple_of} divides" if scheme.multiple_of > 1 else ""
-        raise NothingSelected(f"The model has no linear layer{sizes} that {step.scheme} can quantize.")
+        needs = f" It needs sizes that {scheme.multiple_of} divides; fp8_dynamic does not." * (scheme.multiple_of > 1)
+        raise NothingSelected(f"The model has no linear layer that {step.scheme} can quantize.{needs}")
     weights = {name: _as_written(name, checkpoint.tensors[name], context) for name in choice.weights}
     tensors: list[tuple[str, LazyTensor]] = []
     for name, tensor in checkpoint.tensors.items():
