@@ -35,7 +35,7 @@ class Work:
     peer_command: tuple  # OUTPUT stands for where it writes
     target: float
     tolerance: tuple = ()
-    compared: str = ""  # one file, where the configs differ
+    same_config: bool = True
 
 
 def deepspeed_script(inputs, name):
@@ -86,7 +86,9 @@ def compare(work, service, runs, device):
         evict(work.folder)
         cold.append(run().bytes_read)
     by_peer, by_command, by_service = map(median, zip(*((peer(), one_shot(), job()) for _ in range(runs)), strict=True))
-    run_command(CKPTFORGE, "diff", theirs / work.compared, ours / work.compared, *work.tolerance)
+    for folder in () if work.same_config else (theirs, ours):
+        (folder / "config.json").unlink()
+    run_command(CKPTFORGE, "diff", theirs, ours, *work.tolerance)
     cleared(theirs), cleared(ours)
     by_peer, by_command = replace(by_peer, bytes_read=cold[1]), replace(by_command, bytes_read=cold[0])
     return rows(work.name, work.peer_name, work.target, by_peer, by_command, by_service)

@@ -19,7 +19,7 @@ def works(inputs, device):
     recipe = {"source": str(plain), "steps": [{"op": "quantize", "scheme": "fp8_dynamic"}]}
     command = (python, *MODULE, "to_fp8", plain, "OUTPUT", device)
     one_fp8_step = ("--rtol", 2**-3, "--atol", 2**-9)  # it divides in bf16, and so rounds twice
-    yield Work("bf16 to FP8, 1.1B", plain, recipe, "`model_free_ptq`", command, 2, one_fp8_step, "model.safetensors")
+    yield Work("bf16 to FP8, 1.1B", plain, recipe, "`model_free_ptq`", command, 2, one_fp8_step, same_config=False)
 
 
 def measure(inputs, runs, device, start_service):

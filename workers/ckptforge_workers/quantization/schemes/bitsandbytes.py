@@ -11,8 +11,8 @@ from ckptforge_workers.quantization.encoding import Coded, Encoded
 from ckptforge_workers.quantization.layers import Decoded, Layer
 from ckptforge_workers.quantization.schemes.bnb_codes import NEAREST, NF4, normalized
 from ckptforge_workers.quantization.schemes.records import Count
-from ckptforge_workers.quantization.unpacking import count, everywhere
-from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, constant, dtype_name, map_blocks
+from ckptforge_workers.quantization.unpacking import count
+from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, Resident, constant, dtype_name, map_blocks
 
 BLOCK = 64
 STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
@@ -34,18 +34,16 @@ def decode(layer: Layer, _: object) -> Decoded:
     # `bnb_4bit_quant_storage` may label the bytes as any dtype.
     layer.require(packed.nbytes == count(size, 2), f"{packed.nbytes:,} bytes cannot hold a weight of {state.shape}")
     layer.require_shape("quant_map", table, 16)
+    # One look-up gives both values of a byte, the high nibble's first, as the halves of a 64-bit word.
+    pairs = Resident(torch.cartesian_prod(*[layer.notes[table].float()] * 2).view(torch.int64).flatten())
 
-    def kernel(_: slice, packed: torch.Tensor, largest: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-        # One look-up gives both values of a byte, the high nibble's first, as the halves of a 64-bit word.
-        table = tables[0].float()
-        pairs = torch.stack((table.repeat_interleave(16), table.repeat(16)), 1).view(torch.int64).flatten()
-        values = pairs.index_select(0, packed.view(torch.uint8).flatten().int()).view(torch.float32)
-        return values.view(len(packed), -1).mul_(largest)
+    def kernel(_: slice, packed: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
+        values = pairs.get(packed.device, torch.int64).index_select(0, packed.view(torch.uint8).flatten().int())
+        return values.view(torch.float32).view(-1, state.blocksize).mul_(largest)
 
     sources = [
         PerBlock(packed, state.blocksize // 2 // packed.dtype.itemsize),
         PerBlock(_absmax(layer, state, count(size, state.blocksize)), 1),
-        everywhere(table),
     ]
     return Decoded(map_blocks(kernel, sources, Layout(state.shape, torch.float32, state.blocksize)), state.quant_type)
 
@@ -60,13 +58,12 @@ def _absmax(layer: Layer, state: _State, blocks: int) -> LazyTensor:
     scales, table = layer.part("weight.nested_absmax"), layer.part("weight.nested_quant_map")
     layer.require_shape("nested_absmax", scales, count(blocks, state.nested_blocksize))
     layer.require_shape("nested_quant_map", table, 256)
+    values, size = Resident(layer.notes[table]), min(blocks, state.nested_blocksize)
 
-    def kernel(_: slice, codes: torch.Tensor, scales: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
-        values = tables[0].float().index_select(0, codes.flatten().int())
-        return values.mul_(scales.flatten()).add_(state.nested_offset)
+    def kernel(_: slice, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return values.get(codes.device).take(codes.long()).mul_(scales).add_(state.nested_offset)
 
-    sources = [PerBlock(stored, 1), PerBlock(scales, 1, state.nested_blocksize), everywhere(table)]
-    return map_blocks(kernel, sources, Layout((blocks,), torch.float32, 1))
+    return map_blocks(kernel, [PerBlock(stored, size), PerBlock(scales, 1)], Layout((blocks,), torch.float32, size))
 
 
 def _int8(layer: Layer) -> LazyTensor:

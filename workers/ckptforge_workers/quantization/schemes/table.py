@@ -8,7 +8,7 @@ METHODS = {
         dict,
         bitsandbytes.decode,
         signs=("weight.absmax", "weight.quant_map", "weight.nested_absmax", *bitsandbytes.STATES, "SCB"),
-        notes=(*bitsandbytes.STATES, "weight_format"),
+        notes=(*bitsandbytes.STATES, "weight.quant_map", "weight.nested_quant_map", "weight_format"),
         outputs_first=True,
     ),
     "compressed-tensors": Method(
