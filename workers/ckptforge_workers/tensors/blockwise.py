@@ -51,13 +51,13 @@ class Blockwise(LazyTensor):
         tables = [
             _table(source, value, first, end, device) for source, value in zip(self._sources, values, strict=True)
         ]
-        if end - first <= self._at_once:
-            joined = self._compute(slice(first, end), *tables).reshape(-1)
-        else:
-            cuts = zip(range(first, end, self._at_once), *(table.split(self._at_once) for table in tables), strict=True)
-            joined = torch.cat(
-                [self._compute(slice(at, at + len(tiles[0])), *tiles).reshape(-1) for at, *tiles in cuts]
-            )
+        results = []
+        for block in range(first, end, self._at_once):
+            blocks = slice(block, min(end, block + self._at_once))
+            is_all = end - first <= self._at_once
+            tiles = tables if is_all else [table[blocks.start - first : blocks.stop - first] for table in tables]
+            results.append(self._compute(blocks, *tiles).reshape((blocks.stop - block) * self._size))
+        joined = results[0] if len(results) == 1 else torch.cat(results)
         return joined[start - first * self._size : stop - first * self._size]
 
 
