@@ -1,11 +1,14 @@
 """The three calls, made one by one."""
 
 from contextlib import closing
+from typing import get_args
 
 import pytest
 
 from ckptforge import Recipe
+from ckptforge.recipe.output import Output
 from ckptforge_workers.engine.conversion import RunOptions, commit, convert, prepare, write_files
+from ckptforge_workers.writers.formats import WRITERS
 from tests.support.checks import EXAMPLE, refused
 
 
@@ -41,3 +44,7 @@ def test_the_digest_tells_preparations_apart(tmp_path):
         with prepared_for(tmp_path / "out", dtype=dtype) as prepared:
             digests.append(prepared.blueprint.digest)
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_every_format_of_a_recipe_has_its_writer():
+    assert set(get_args(Output.model_fields["format"].annotation)) == WRITERS.keys()

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -165,6 +166,15 @@ def test_parts_of_two_models(tmp_path):
 def test_params_that_contradict_the_config(tmp_path, changes, code, words):
     with refused(code, words):
         load(with_base(save_meta(tmp_path / "in", 2, params=PARAMS | changes), LLAMA))
+
+
+def test_a_later_generations_config_does_not_pass_for_one_whose_params_are_silent(tmp_path):
+    source = with_base(save_meta(tmp_path / "in", 2, params=PARAMS), LLAMA)
+    params, config = tmp_path / "in/params.json", Path(source["base"], "config.json")
+    params.write_text(json.dumps({name: value for name, value in PARAMS.items() if "rope" not in name}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": {"rope_theta": 500_000.0}}))
+    with refused("ambiguous_input", "rope_theta 10000"):
+        load(source)
 
 
 def test_a_folder_that_has_both_forms_gives_that_of_transformers(tmp_path):

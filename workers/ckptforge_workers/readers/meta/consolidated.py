@@ -26,6 +26,7 @@ _REPEATED = re.compile(r"(.*_)?norm\.weight|(.*\.)?rope\.freqs")
 _BY_ROWS = re.compile(r"output\.weight|layers\.\d+\.(attention\.w[qkv]|feed_forward\.w[13])\.weight")
 _BY_COLUMNS = re.compile(r"layers\.\d+\.(attention\.wo|feed_forward\.w2)\.weight")
 _KEYS_OR_VALUES = re.compile(r".*\.w[kv]\.weight")
+_UNSAID = {"rope_theta": 10_000.0, "use_scaled_rope": False}  # as in the releases before each field
 _QUERIES = "layers.0.attention.wq.weight"
 
 
@@ -131,9 +132,9 @@ def _doubts(params: Json, decoder: Decoder, where: str) -> Iterator[Finding]:
         "use_scaled_rope": rope.get("rope_type") == "llama3",
     }
     for name, wanted in settings.items():
-        value = params.get(name)
+        value = params.get(name, _UNSAID.get(name)) if params else None
         if isinstance(value, int | float) and isinstance(wanted, int | float) and not _is_close(value, wanted):
-            message = f"{META_PARAMS} in {where} has {name} {value}, and the config means {wanted}."
+            message = f"{META_PARAMS} in {where} means {name} {value}, and the config {wanted}."
             yield doubt("other_config", f"{message} Give the config of this model.")
 
 
