@@ -45,6 +45,12 @@ class Inputs:
             lambda draft: self._run([({}, ["tests.support.synthetic_zero", draft, *options])]),
         )
 
+    def generated_lora(self, modules, patterns):
+        return self._made(
+            f"generated-lora-{modules}-{patterns}",
+            lambda draft: self._run([({}, ["benchmarks.many_modules", draft, modules, patterns])]),
+        )
+
     def generated_megatron(self, format):
         return self._made(f"megatron-{format}", lambda draft: self._run([({}, ["benchmarks.megatron", draft, format])]))
 

@@ -26,10 +26,10 @@ def likely_slip(text: str, line: int) -> str:
     return next((f" {advice}." for slip, advice in _SLIPS.items() if re.search(slip, nearby, re.MULTILINE)), "")
 
 
-def parse_json_object(data: bytes, where: str) -> dict[str, Any]:
+def parse_json_object(data: bytes, where: str, hook: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any]:
     too_deep = ConversionError("limit_exceeded", f"{where} is nested over {limits.NESTING} levels deep.")
     try:
-        document = json.loads(data)
+        document = json.loads(data, object_hook=hook)
     except RecursionError:
         raise too_deep from None
     except UnicodeError:

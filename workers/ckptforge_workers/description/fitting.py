@@ -35,7 +35,8 @@ def view_of(
         view = _best_class(checkpoint, family, essential, deliberate)
     except Undescribed as reason:
         custom = checkpoint.config.get("auto_map")
-        return View(checkpoint, undescribed=Undescribed("the model has custom code") if custom else reason)
+        bare = Undescribed(reason.reason, reason.invalid)  # a traceback would keep every caller's variables alive
+        return View(checkpoint, undescribed=Undescribed("the model has custom code") if custom else bare)
     is_custom = checkpoint.config.get("auto_map") or (checkpoint.config.get("architectures") and not family.named)
     if is_custom and not as_known and _has_own_layout(view):
         return View(checkpoint, undescribed=Undescribed("the model has custom code, with a layout of its own"))

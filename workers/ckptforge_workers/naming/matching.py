@@ -1,6 +1,7 @@
 """Finds names among others that differ by wrappers or a prefix. Shapes never decide: a model's towers share them."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
@@ -12,9 +13,13 @@ _MOST_ROOTS = 32  # first segments that are tried as a missing prefix
 class _Index:
     def __init__(self, spellings: Mapping[str, str]) -> None:
         self._spellings = spellings
-        self._by_bare: dict[str, set[str]] = {}
-        for spelling, name in spellings.items():
-            self._by_bare.setdefault(unwrap(spelling), set()).add(name)
+
+    @cached_property
+    def _by_bare(self) -> dict[str, set[str]]:
+        by_bare: dict[str, set[str]] = {}
+        for spelling, name in self._spellings.items():
+            by_bare.setdefault(unwrap(spelling), set()).add(name)
+        return by_bare
 
     def find(self, spelling: str) -> str | None:
         if spelling in self._spellings:

@@ -35,8 +35,12 @@ class PeftKey(NamedTuple):
     rest: str  # of a saved module: the tensor's name within it
 
     @property
+    def ending(self) -> str:
+        return self.rest or _KEYS[self.role][1]
+
+    @property
     def as_saved(self) -> str:
-        return f"{self.module}.{self.rest or _KEYS[self.role][1]}"
+        return f"{self.module}.{self.ending}"
 
 
 def parse_peft_key(name: str) -> PeftKey | None:

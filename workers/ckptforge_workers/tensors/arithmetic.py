@@ -4,11 +4,14 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
+from typing import ClassVar
+from weakref import WeakValueDictionary
 
 import torch
 
 from ckptforge_workers.tensors.dtypes import working_dtype
-from ckptforge_workers.tensors.lazy import CPU, LazyTensor, Range
+from ckptforge_workers.tensors.lazy import CPU, LazyTensor, Range, Shape
 
 TILE_ELEMENTS = 2**18  # 1 MiB of float32, which stays in a core's cache
 # torch loads its GPU solvers on the first call, and crashes if two threads make that at once.
@@ -17,6 +20,8 @@ _gpu_turn = threading.Lock()
 
 class Tiled(LazyTensor):
     """The result and every source are seen as `rows` rows. A tile of result rows needs the same source rows."""
+
+    __slots__ = ("_arithmetic", "_compute", "_rows", "_sources", "_tile_rows", "_width", "_widths", "copies")
 
     def __init__(
         self,
@@ -29,11 +34,11 @@ class Tiled(LazyTensor):
         arithmetic: bool,
         overhead: int = 1,
     ) -> None:
-        self._compute, self._sources, self._arithmetic, self.copies = compute, sources, arithmetic, overhead
+        self._compute, self._sources, self._arithmetic, self.copies = compute, tuple(sources), arithmetic, overhead
         self._rows = rows = max(1, rows)
         assert all(count % rows == 0 for count in (math.prod(shape), *(source.numel for source in sources)))
         self._width = math.prod(shape) // rows
-        self._widths = [source.numel // rows for source in sources]
+        self._widths = tuple(source.numel // rows for source in sources)
         self._tile_rows = max(1, TILE_ELEMENTS // max(1, self._width, *self._widths, sum(self._widths) // 4))
         rows_for_grains = [source.grain // max(1, width) for source, width in zip(sources, self._widths, strict=True)]
         tiles = -(-max([1, *rows_for_grains]) // self._tile_rows)
@@ -150,7 +155,7 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
 
 
 class Resident:
-    """A small value that every tile needs, such as a LoRA factor: made on first use, and once for each device."""
+    """A small value that every tile needs, such as a mean row: made on first use, and once for each device."""
 
     def __init__(self, value: torch.Tensor | Callable[[], torch.Tensor]) -> None:
         self._value = value
@@ -167,3 +172,33 @@ class Resident:
 
     def like(self, tile: torch.Tensor) -> torch.Tensor:
         return self.get(tile.device, tile.dtype)
+
+
+class ResidentView:
+    """A view of a value in memory, in a fraction of a torch tensor's room. Views of one value share its `Resident`."""
+
+    __slots__ = ("_layout", "_offset", "_whole")
+    _wholes: ClassVar[WeakValueDictionary[tuple[int, torch.dtype], Resident]] = WeakValueDictionary()
+
+    def __init__(self, view: torch.Tensor) -> None:
+        storage = view.untyped_storage()
+        key = storage.data_ptr(), view.dtype
+        whole = self._wholes.get(key) or Resident(view.as_strided((storage.nbytes() // view.itemsize,), (1,), 0))
+        self._whole = self._wholes[key] = whole
+        self._offset, self._layout = view.storage_offset(), _shared((view.dtype, tuple(view.shape), view.stride()))
+
+    def __len__(self) -> int:
+        return self._layout[1][0]
+
+    def get(self, device: torch.device = CPU) -> torch.Tensor:
+        dtype, shape, strides = self._layout
+        return self._whole.get(device, dtype).as_strided(shape, strides, self._offset)
+
+    def like(self, tile: torch.Tensor) -> torch.Tensor:
+        return self.get(tile.device).to(tile.dtype)
+
+
+@lru_cache(maxsize=256)
+def _shared(layout: tuple[torch.dtype, Shape, Shape]) -> tuple[torch.dtype, Shape, Shape]:
+    """One object for equal ones."""
+    return layout

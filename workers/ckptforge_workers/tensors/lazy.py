@@ -25,6 +25,7 @@ def new_buffer(size: int) -> torch.Tensor:
 class LazyTensor:
     """Elements are addressed flat, in row-major order. Two names are tied when they hold the same object."""
 
+    __slots__ = ("dtype", "grain", "numel", "pinned", "shape", "verbatim")
     copies = 1  # how many times its result's size `combine` allocates, in float32 or wider
 
     def __init__(
@@ -85,6 +86,8 @@ class Range(NamedTuple):
 
 class Stored(LazyTensor):
     """Contiguous little-endian bytes in one file."""
+
+    __slots__ = ("checksum", "file", "offset")
 
     def __init__(
         self, file: File, offset: int, shape: Sequence[int], dtype: torch.dtype, checksum: Check | None = None

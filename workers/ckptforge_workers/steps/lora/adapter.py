@@ -24,12 +24,12 @@ class Product(NamedTuple):
     flat: bool = False  # the product has the weight's values in order, in some other shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Update:
     """The factors of one layer."""
 
     module: str  # as the adapter names it
-    weights: tuple[str, ...]  # what the base may call the weight, the likeliest first
+    spellings: tuple[str, ...]  # of the weight, where those are not PEFT's
     a: LazyTensor
     b: LazyTensor
     bias: LazyTensor | None = None
@@ -39,6 +39,11 @@ class Update:
     depth: int = 0  # how many other updates of the same module PEFT wrapped around this one
     # For factors that are not shaped as PEFT's: given them and the weight's shape, their product.
     arrange: Callable[[torch.Tensor, torch.Tensor, Shape], Product | None] = lambda a, b, shape: None
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """What the base may call the weight, the likeliest first."""
+        return self.spellings or (f"{self.module}.weight", f"{self.module}.in_proj_weight")
 
     def parts(self) -> Iterator[tuple[str, LazyTensor]]:
         named = {
@@ -80,11 +85,12 @@ class Adapter:
     token_rows: dict[str, TokenRows] = field(default_factory=dict)
     model: dict[str, LazyTensor] = field(default_factory=dict)  # for factors inside the source: all else, plainly named
 
-    def small_parts(self) -> list[tuple[str, LazyTensor]]:
+    def small_parts(self) -> Iterator[tuple[str, LazyTensor]]:
         """Everything that is held in memory, in an order that does not depend on how it was stored."""
-        updates = sorted(self.updates, key=lambda update: (update.module, update.depth))
-        rows = [(f"token rows of {name}", self.token_rows[name].values) for name in sorted(self.token_rows)]
-        return [part for update in updates for part in update.parts()] + rows
+        for update in sorted(self.updates, key=lambda update: (update.module, update.depth)):
+            yield from update.parts()
+        for name in sorted(self.token_rows):
+            yield f"token rows of {name}", self.token_rows[name].values
 
 
 @dataclass(frozen=True)

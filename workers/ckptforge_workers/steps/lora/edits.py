@@ -1,10 +1,8 @@
 """The arithmetic: everything that an adapter does to one tensor, as one streamed computation."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -14,6 +12,7 @@ from ckptforge_workers.steps.lora.opening import Correction
 from ckptforge_workers.tensors import (
     LazyTensor,
     Resident,
+    ResidentView,
     concat,
     map_rows,
     map_whole,
@@ -27,16 +26,21 @@ Change = Callable[[slice, torch.Tensor], torch.Tensor]  # may change the rows th
 _DECOMPOSITION_OVERHEAD = 8
 
 
-class Block(NamedTuple):
+class Block:
     """Adds `left @ right` to a run of rows."""
 
-    left: torch.Tensor
-    right: torch.Tensor
+    __slots__ = ("left", "right")
+
+    def __init__(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        self.left, self.right = ResidentView(left), ResidentView(right)
+
+    def factors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.left.get(), self.right.get()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Delta:
-    """A low-rank change to a tensor that is seen as a matrix, whose rows the blocks cover in order."""
+    """A low-rank change to a tensor that is seen as a matrix, whose rows the blocks cover in order, in equal runs."""
 
     blocks: Sequence[Block]
     rank: int
@@ -44,18 +48,16 @@ class Delta:
     transposed: bool = False  # output units run along the columns
     magnitude: torch.Tensor | None = None
     correction: Correction | None = None
+    norm: float = field(init=False)  # Frobenius, from two rank-by-rank products
+
+    def __post_init__(self) -> None:
+        pairs = map(Block.factors, self.blocks)
+        squares = sum(((left.T @ left).double() * (right @ right.T).double()).sum().item() for left, right in pairs)
+        self.norm = abs(self.scaling) * float(max(0.0, squares) ** 0.5)
 
     @property
     def rows(self) -> int:
         return sum(len(block.left) for block in self.blocks)
-
-    @cached_property
-    def norm(self) -> float:
-        """Frobenius, from two rank-by-rank products."""
-        squares = sum(
-            ((left.T @ left).double() * (right @ right.T).double()).sum().item() for left, right in self.blocks
-        )
-        return abs(self.scaling) * float(max(0.0, squares) ** 0.5)
 
     @property
     def is_additive(self) -> bool:
@@ -67,7 +69,7 @@ class Rows(NamedTuple):
     values: torch.Tensor
 
 
-@dataclass
+@dataclass(slots=True)
 class Edit:
     """Applied in this order."""
 
@@ -90,7 +92,7 @@ def apply_edit(base: LazyTensor | None, edit: Edit, scale: float, observed: Call
 
 
 def _with_delta(source: LazyTensor, delta: Delta, scale: float, observed: Callable[[Change], Change]) -> LazyTensor:
-    add = _adding(delta, scale)
+    add = _Adding(delta, scale)
     if delta.correction:
 
         def change(rows: slice, weight: torch.Tensor) -> torch.Tensor:
@@ -136,21 +138,19 @@ def _replacing(tokens: Rows) -> Change:
     return replace
 
 
-def _adding(delta: Delta, scale: float) -> Change:
-    factors = [(Resident(left), Resident(right)) for left, right in delta.blocks]
-    starts = list(accumulate((len(block.left) for block in delta.blocks), initial=0))
+@dataclass(slots=True)
+class _Adding:
+    delta: Delta
+    scale: float
 
-    def add(rows: slice, tile: torch.Tensor) -> torch.Tensor:
-        for index in range(bisect_right(starts, rows.start) - 1, bisect_left(starts, rows.stop)):
-            (left, right), origin = factors[index], starts[index]
-            first, end = max(rows.start, origin), min(rows.stop, starts[index + 1])
+    def __call__(self, rows: slice, tile: torch.Tensor) -> torch.Tensor:
+        run, alpha = len(self.delta.blocks[0].left), self.delta.scaling * self.scale
+        for origin in range(rows.start // run * run, rows.stop, run):
+            block = self.delta.blocks[origin // run]
+            first, end = max(rows.start, origin), min(rows.stop, origin + run)
             covered = tile[first - rows.start : end - rows.start]
-            covered.addmm_(
-                left.like(tile)[first - origin : end - origin], right.like(tile), alpha=delta.scaling * scale
-            )
+            covered.addmm_(block.left.like(tile)[first - origin : end - origin], block.right.like(tile), alpha=alpha)
         return tile
-
-    return add
 
 
 def _normalizing_rows(add: Change, magnitude: torch.Tensor) -> Change:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,37 +27,40 @@ class _Squares(NamedTuple):
     rounding: float
 
 
-class Effect:
-    """A tensor's sample is part of the tile with its middle row, so it is the same whenever that is computed."""
+@dataclass(eq=False, slots=True)
+class _Sampled:
+    """A change that measures itself on part of the tile with the middle row, so alike whenever that is computed."""
 
+    change: Change
+    name: str
+    numel: int
+    dtype: torch.dtype  # that the result is rounded to
+    squares: _Squares | None = None
+
+    def __call__(self, rows: slice, tile: torch.Tensor) -> torch.Tensor:
+        if not rows.start <= self.numel // tile.shape[1] // 2 < rows.stop:
+            return self.change(rows, tile)
+        stride = tile.numel() // _SAMPLE_SIZE | 1  # odd, so that it does not stay in a few columns
+        before = tile.view(-1)[::stride].clone()
+        tile = self.change(rows, tile)
+        after = tile.view(-1)[::stride]
+        parts = torch.stack((before, after - before, after.to(self.dtype) - after))
+        self.squares = _Squares(*(parts.double().square().mean(1) * self.numel).tolist())
+        return tile
+
+
+class Effect:
     def __init__(self, context: StepContext) -> None:
         self._context = context
-        self._dtypes: dict[str, torch.dtype] = {}
-        self._samples: dict[tuple[str, int], _Squares] = {}
-        self._observers = 0
+        self._changes: list[_Sampled] = []
         self._requantized: str | None = None
         context.final_checks.append(self._learn_dtypes)
         context.after_write.append(self._report)
 
     def observer(self, name: str, dtype: torch.dtype, numel: int) -> Callable[[Change], Change]:
-        self._dtypes[name] = self._context.output_dtype or dtype
-
         def observed(change: Change) -> Change:
-            self._observers += 1
-            key = (name, self._observers)
-
-            def sampled(rows: slice, tile: torch.Tensor) -> torch.Tensor:
-                if not rows.start <= numel // tile.shape[1] // 2 < rows.stop:
-                    return change(rows, tile)
-                stride = tile.numel() // _SAMPLE_SIZE | 1  # odd, so that it does not stay in a few columns
-                before = tile.view(-1)[::stride].clone()
-                tile = change(rows, tile)
-                after = tile.view(-1)[::stride]
-                parts = torch.stack((before, after - before, after.to(self._dtypes[name]) - after))
-                self._samples[key] = _Squares(*(parts.double().square().mean(1) * numel).tolist())
-                return tile
-
-            return sampled
+            self._changes.append(_Sampled(change, name, numel, self._context.output_dtype or dtype))
+            return self._changes[-1]
 
         return observed
 
@@ -64,13 +68,16 @@ class Effect:
         """A later cast decides what the result is rounded to."""
         encoded = (tensor for tensor in final.tensors.values() if isinstance(tensor, Encoded))
         self._requantized = next((item.scheme for item in encoded if item.scheme in final.dequantized_from), None)
-        for name in self._dtypes.keys() & final.tensors.keys():
-            if final.tensors[name].pinned:
-                self._dtypes[name] = final.tensors[name].dtype
+        for change in self._changes:
+            if (tensor := final.tensors.get(change.name)) and tensor.pinned:
+                change.dtype = tensor.dtype
 
     def _report(self) -> None:
-        samples = {key: squares for key, squares in sorted(self._samples.items()) if math.isfinite(sum(squares))}
-        ratios = {name: math.sqrt(item.change / item.weight) for (name, _), item in samples.items() if item.weight}
+        changes = sorted(self._changes, key=lambda change: change.name)
+        samples = {
+            change: change.squares for change in changes if change.squares and math.isfinite(sum(change.squares))
+        }
+        ratios = {change.name: math.sqrt(item.change / item.weight) for change, item in samples.items() if item.weight}
         if not ratios:
             return
         total = _Squares(*map(math.fsum, zip(*samples.values(), strict=True)))
@@ -84,7 +91,7 @@ class Effect:
         }
         self._context.details.update(figures)
         if lost > _MOST_IS_LOST:
-            dtype = dtype_name(self._dtypes[max(samples, key=lambda key: samples[key].rounding)[0]])
+            dtype = dtype_name(max(samples, key=lambda change: samples[change].rounding).dtype)
             message = f"Rounding to {dtype} loses most of the adapter's effect: its error is {lost:.0%} of the change."
             advice = "Use `dtype: float32`, or serve the adapter unmerged."
             self._context.findings.refuse("lost_in_rounding", f"{message} {advice}", "verification_failed")

@@ -64,7 +64,7 @@ def require_unmerged(edits: Mapping[str, Edit], base: View, findings: Findings) 
     overlap = squares = noise = 0.0
     for name, edit in islice(edits.items(), _SAMPLED_LAYERS):
         for delta in edit.deltas:
-            (left, right), tensor = delta.blocks[0], base.tensors[name]
+            (left, right), tensor = delta.blocks[0].factors(), base.tensors[name]
             span, rows = next(row_tiles(tensor, len(left)))
             change, weight = (delta.scaling * left[span] @ right).double(), rows.double()
             overlap += (change * weight).sum().item()

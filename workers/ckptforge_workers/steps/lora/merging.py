@@ -21,7 +21,7 @@ from ckptforge_workers.steps.lora.effect import Effect
 from ckptforge_workers.steps.lora.opening import Opened, open_adapter
 from ckptforge_workers.steps.lora.placing import Placement
 from ckptforge_workers.steps.lora.ties import resolve_ties
-from ckptforge_workers.steps.lora.values import fingerprint, load_small_parts
+from ckptforge_workers.steps.lora.values import Values, fingerprint
 from ckptforge_workers.tensors import LazyTensor
 
 Edits = dict[str, Edit]
@@ -73,8 +73,11 @@ def _require_reversible(opened: Opened) -> None:
     raise ConversionError("unsupported_feature", f"This adapter cannot be unmerged: {lost}. Use the original base.")
 
 
-def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: StepContext, scale: float) -> Checkpoint:
-    values = load_small_parts(opened.adapter)
+def _placed(
+    checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: StepContext
+) -> tuple[View, Edits, list[list[str]]]:
+    """The base, what is to change in it, and its ties."""
+    values = Values(opened.adapter)
     entry = {"op": step.op, "sha256": fingerprint(opened.adapter, values), "adapter": opened.uri, "scale": step.scale}
     entry["base_model"] = opened.config.base_model_name_or_path
     checkpoint = history.recorded(checkpoint, LineageEntry.model_validate(entry), context.findings)
@@ -85,11 +88,17 @@ def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: St
     if untouched := placement.untouched_targets():
         message = f"target_modules covers {listing(untouched, 3)}, but the adapter has no factors there."
         context.findings.refuse("partial_adapter", f"{message} Save it again, whole.", "incomplete_checkpoint")
-    edits = _effective(placement.edits, scale)
+    return base, placement.edits, placement.ties
+
+
+def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: StepContext, scale: float) -> Checkpoint:
+    base, edits, ties = _placed(checkpoint, opened, step, context)
+    opened.adapter.updates.clear()  # the edits stand for them now, and need their room
+    edits = _effective(edits, scale)
     if opened.dialect == "loralib" and not step.adapter and step.op == "merge_lora":
         history.require_unmerged(edits, base, context.findings)
     touched = set(edits)
-    edits, untie = resolve_ties(edits, placement.ties, base, opened.config, step.op == "unmerge_lora", context.findings)
+    edits, untie = resolve_ties(edits, ties, base, opened.config, step.op == "unmerge_lora", context.findings)
     _report_surprises(edits, base, context.findings)
     context.details.update(_summary(edits, opened, scale))
     result = base.with_values(_edited(edits, base, scale, Effect(context)))

@@ -42,7 +42,7 @@ class Opened:
     dialect: str
     config: AdapterConfig
     correction: Correction | None  # what its initialization took out of the base
-    holder: Checkpoint  # where the factors are: the adapter's own checkpoint, or the source
+    holder: Checkpoint  # where the factors are: the adapter's own checkpoint, or the source. Without its tensors
 
     @property
     def uri(self) -> str:
@@ -65,7 +65,7 @@ def open_adapter(checkpoint: Checkpoint, step: LoraStep, context: StepContext) -
     contents = Contents(holder.tensors, config, step, checkpoint.tensors, context.findings)
     adapter = known[dialect].read(contents) if dialect else Adapter([])
     _require_factors(adapter, holder, config)
-    return Opened(adapter, dialect, config, _correction(config, checkpoint, step), holder)
+    return Opened(adapter, dialect, config, _correction(config, checkpoint, step), holder.with_tensors({}))
 
 
 def _config(holder: Checkpoint, step: LoraStep, context: StepContext) -> AdapterConfig:

@@ -15,7 +15,7 @@ from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming.adapter_config import is_listed
 from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.steps.lora import experts
-from ckptforge_workers.steps.lora.adapter import TokenRows, Update
+from ckptforge_workers.steps.lora.adapter import Product, TokenRows, Update
 from ckptforge_workers.steps.lora.edits import Block, Delta, Edit, Rows
 from ckptforge_workers.steps.lora.layers import SquareWeights, block_of, misfit, orientations, product_of
 from ckptforge_workers.steps.lora.opening import Opened, quantized
@@ -106,17 +106,20 @@ class Placement:
             raise self._not_found(missing)
         self._place_layers(layers)
 
+    def _fitted(self, update: Update, name: str) -> tuple[Product, set[bool]]:
+        shape = self._shape(name)
+        product = product_of(update, self._values, name, shape)
+        if not (ways := orientations(product, shape, update.embedding)):
+            raise misfit(update, name, shape)
+        return product, ways
+
     def _place_layers(self, layers: list[tuple[Update, str]]) -> None:
-        fitted = []
-        for update, name in layers:
-            shape = self._shape(name)
-            product = product_of(update, self._values, name, shape)
-            if not (ways := orientations(product, shape, update.embedding)):
-                raise misfit(update, name, shape)
-            fitted.append((update, name, product, ways))
-        known = ((name, True in ways) for update, name, _, ways in fitted if len(ways) == 1 and not update.embedding)
+        # Each is fitted twice, which is cheaper than holding every product at once.
+        fits = ((update, name, self._fitted(update, name)[1]) for update, name in layers)
+        known = ((name, True in ways) for update, name, ways in fits if len(ways) == 1 and not update.embedding)
         square = SquareWeights(self._base, known, self._config.fan_in_fan_out, self._findings)
-        for update, name, product, ways in fitted:
+        for update, name in layers:
+            product, ways = self._fitted(update, name)
             transposed = square.is_transposed(name) if len(ways) > 1 else True in ways
             as_parameter = f"{update.module}.weight"
             label = as_parameter if is_listed(as_parameter, self._config.target_parameters) else update.module

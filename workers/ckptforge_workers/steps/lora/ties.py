@@ -65,7 +65,11 @@ def _with_shared_parts(edits: dict[str, Edit]) -> dict[str, Edit]:
     rows = next(iter(edits.values())).token_rows
     # PiSSA and OLoRA on the head took their part out of the shared matrix, so the embedding lacks it too.
     starts = [
-        replace(delta, blocks=[Block(torch.zeros_like(left), right) for left, right in delta.blocks], magnitude=None)
+        replace(
+            delta,
+            blocks=[Block(torch.zeros_like(item.left.get()), item.right.get()) for item in delta.blocks],
+            magnitude=None,
+        )
         for edit in edits.values()
         for delta in edit.deltas
         if delta.correction
@@ -95,6 +99,6 @@ def _same_rows(one: Rows | None, other: Rows | None) -> bool:
 
 
 def _same_delta(one: Delta, other: Delta) -> bool:
-    pairs = zip(one.blocks[0], other.blocks[0], strict=True)
+    pairs = zip(one.blocks[0].factors(), other.blocks[0].factors(), strict=True)
     alike = one.is_additive and other.is_additive and one.scaling == other.scaling
     return alike and all(torch.equal(*pair) for pair in pairs)

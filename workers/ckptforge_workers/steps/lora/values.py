@@ -1,7 +1,8 @@
 """Reads an adapter's values, and checks them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -12,35 +13,45 @@ from ckptforge_workers.steps.lora.adapter import Adapter
 from ckptforge_workers.tensors import LazyTensor, dtype_name, row_tiles, working_dtype
 from ckptforge_workers.tensors.passes import all_finite, loaded_together
 
-Values = Mapping[LazyTensor, torch.Tensor]
 _BATCH_BYTES = 16 * 2**20
+_BATCH_TENSORS = 2048
 _SAMPLE = 2**14
+_ALIGNMENT = 16  # elements. Each factor is aligned as a tensor of its own is, since a kernel's rounding depends on it
 
 
-def load_small_parts(adapter: Adapter) -> Values:
-    """The factors, widened."""
-    labels = {tensor: label for label, tensor in adapter.small_parts()}
-    limits.require_within(4 * sum(tensor.numel for tensor in labels), limits.WHOLE_TENSOR_BYTES, "The factors' size")
-    values = {}
-    for batch in _batches(labels):
-        for tensor, value in loaded_together(batch).items():
-            if tensor.numel > 1 and not is_plain_float(tensor):
-                message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
-                raise ConversionError("unsupported_feature", message)
-            values[tensor] = value.to(working_dtype(tensor.dtype))
-            _require_finite(labels[tensor], values[tensor])
-    return values
+class Values:
+    """An adapter's small parts, widened. They lie in one buffer for each dtype: there may be 100,000s of them."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._offsets: dict[LazyTensor, int] = {}
+        sizes: Counter[torch.dtype] = Counter()
+        for _, tensor in adapter.small_parts():
+            if tensor not in self._offsets:
+                self._offsets[tensor] = sizes[working_dtype(tensor.dtype)]
+                sizes[working_dtype(tensor.dtype)] += -(-tensor.numel // _ALIGNMENT) * _ALIGNMENT
+        limits.require_within(4 * sizes.total(), limits.WHOLE_TENSOR_BYTES, "The factors' size")
+        self._buffers = {dtype: torch.empty(size, dtype=dtype) for dtype, size in sizes.items()}
+        for labels in _batches(adapter.small_parts()):
+            for tensor, value in loaded_together(labels).items():
+                if tensor.numel > 1 and not is_plain_float(tensor):
+                    message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
+                    raise ConversionError("unsupported_feature", message)
+                _require_finite(labels[tensor], self[tensor].copy_(value))
+
+    def __getitem__(self, tensor: LazyTensor) -> torch.Tensor:
+        buffer, offset = self._buffers[working_dtype(tensor.dtype)], self._offsets[tensor]
+        return buffer[offset : offset + tensor.numel].view(tensor.shape)
 
 
-def _batches(tensors: Iterable[LazyTensor]) -> Iterator[list[LazyTensor]]:
-    batch: list[LazyTensor] = []
+def _batches(parts: Iterable[tuple[str, LazyTensor]]) -> Iterator[dict[LazyTensor, str]]:
+    batch: dict[LazyTensor, str] = {}
     size = 0
-    for tensor in tensors:
-        batch.append(tensor)
+    for label, tensor in parts:
+        batch[tensor] = label
         size += tensor.nbytes
-        if size >= _BATCH_BYTES:
+        if size >= _BATCH_BYTES or len(batch) >= _BATCH_TENSORS:
             yield batch
-            batch, size = [], 0
+            batch, size = {}, 0
     yield batch
 
 

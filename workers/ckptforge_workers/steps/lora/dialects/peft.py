@@ -39,8 +39,8 @@ def read(contents: Contents) -> Adapter:
         elif key.role == "tokens":
             adapter.token_rows |= _token_rows(key.module, tensor, contents.config)
         else:
-            layers.setdefault(key.module, {})[key.as_saved.removeprefix(f"{key.module}.")] = tensor
-    adapter.updates = [_update(module, parts, contents.config) for module, parts in layers.items()]
+            layers.setdefault(key.module, {})[key.ending] = tensor
+    adapter.updates = [_update(module, layers.pop(module), contents.config) for module in list(layers)]
     if contents.inside:
         adapter.model = _unwrapped(plain)
     elif chosen:
@@ -69,7 +69,7 @@ def _update(wrapped: str, parts: Tensors, config: AdapterConfig) -> Update:
         )
     return Update(
         module,
-        (f"{module}.weight", f"{module}.in_proj_weight"),
+        (),
         a,
         b,
         bias=parts.get("lora_B.bias"),
