@@ -129,6 +129,36 @@ def test_refusals(small, tmp_path):
         Run(changed(small, tmp_path / "nan", {f"{UP}.weight": torch.full((200, 96), torch.nan)}), quantize("nf4"))
 
 
+@pytest.mark.parametrize("scheme", ["fp8_dynamic", "nf4"])
+@pytest.mark.parametrize(
+    ("step", "code", "words"),
+    [
+        ({"op": "keep", "match": r"\.weight$"}, "incomplete_checkpoint", "is missing"),
+        ({"op": "rename", "match": r"up_proj\.weight$", "to": "up.weight"}, "incomplete_checkpoint", "is missing"),
+        ({"op": "set_config", "values": {"quantization_config": None}}, "ambiguous_input", "no quantization_config"),
+        ({"op": "cast", "dtype": "float16", "match": "mlp"}, "ambiguous_input", "would round"),
+    ],
+)
+def test_a_later_step_cannot_spoil_quantized_weights(small, scheme, step, code, words):
+    with refused(code, words, "allow: [unloadable]"):
+        Run(small, quantize(scheme), step)
+
+
+def test_whole_quantized_layers_can_be_kept(small):
+    run = Run(small, quantize("fp8_dynamic"), {"op": "keep", "match": "up_proj"})
+    assert run.tensors.keys() == {f"{UP}.weight", f"{UP}.weight_scale"}
+
+
+def test_a_single_file_cannot_say_that_it_is_quantized(small, tmp_path):
+    with refused("invalid_recipe", "single file", "allow: [unloadable]"):
+        Run(small, quantize("fp8_dynamic"), output={"uri": tmp_path / "model.safetensors"})
+
+
+def test_layers_that_the_model_lacks_stay_plain_with_a_warning(small):
+    run = Run(small, {"op": "fuse", "parts": ["gate_proj", "up_proj"], "into": "gate_up_proj"}, quantize("nf4"))
+    assert "no such layer: model.layers.0.mlp.gate_up_proj.weight" in run.warnings
+
+
 def test_a_qlora_merge_is_not_rounded_back_to_its_base(small, tmp_path):
     lora = get_peft_model(llama(), LoraConfig(r=2, lora_alpha=0.2, target_modules=["up_proj"], init_lora_weights=False))
     base, merge = Run(small, quantize("nf4")).folder, {"op": "merge_lora", "adapter": saved(lora, tmp_path / "lora")}

@@ -9,7 +9,7 @@ from ckptforge.storage.file_names import CONFIG
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.families import traits_of
 from ckptforge_workers.description.fields import text_sections
-from ckptforge_workers.description.fitting import as_loaded
+from ckptforge_workers.description.fitting import as_loaded, view_of
 from ckptforge_workers.description.leftovers import sort_leftovers
 from ckptforge_workers.description.model import Placement, family_of, model_of
 from ckptforge_workers.description.quantized import as_plain
@@ -20,7 +20,8 @@ from ckptforge_workers.engine.repairs import best_view, repaired
 from ckptforge_workers.engine.reports import folded
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming import is_adapter_tensor
-from ckptforge_workers.quantization import quantized_by
+from ckptforge_workers.quantization import is_plain_float, packed_names, quantized_by
+from ckptforge_workers.quantization.declaration import KEY, settings_of
 
 
 class Passed(NamedTuple):
@@ -33,9 +34,21 @@ def pass_gate(checkpoint: Checkpoint, intentions: Intentions, findings: Findings
     if CONFIG in checkpoint.files:
         _require_merged(view, intentions, findings)
         view = repaired(view, intentions, findings)
-        if quantized_by(view.checkpoint) and not intentions.moved_packed:
+        if quantized_by(view.checkpoint):
+            _require_declared(view.checkpoint, findings)
             return _pass_quantized(view, intentions, findings)
     return _checked(view, intentions, findings)
+
+
+def _require_declared(checkpoint: Checkpoint, findings: Findings) -> None:
+    """Custom code may know without being told."""
+    if settings_of(checkpoint):
+        return
+    packed = packed_names(checkpoint)
+    codes = [name for name, tensor in checkpoint.tensors.items() if name in packed and not is_plain_float(tensor)]
+    if codes and view_of(checkpoint.without(packed)).model:
+        message = f"{CONFIG} has no {KEY}, so a loader would take codes for weights: {listing(codes, 2)}."
+        findings.refuse("unloadable", f"{message} Use the quantized model's own config, or a `dequantize` step.")
 
 
 def _pass_quantized(packed: View, intentions: Intentions, findings: Findings) -> Passed:
@@ -49,6 +62,8 @@ def _pass_quantized(packed: View, intentions: Intentions, findings: Findings) ->
         elif error.code != "unsupported_feature":
             raise
         return Passed(packed, LoadCheck(reason=f"the quantized weights cannot be read: {error.message.split('. ')[0]}"))
+    if intentions.moved_packed:  # each layer that is left has all its parts, and no more can be known
+        return _checked(packed, intentions, findings)
     if not kinds:
         return Passed(packed, LoadCheck(reason="the config says that it is quantized, but no weight is"))
     view = best_view(plain, intentions)

@@ -12,6 +12,7 @@ from ckptforge.recipe import Recipe
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.manifest import LoadCheck, SourceFile, StepReport
 from ckptforge.storage import Storage
+from ckptforge.storage.file_names import CONFIG, single_file_of
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.ties import tied_again
 from ckptforge_workers.description.view import View
@@ -20,6 +21,7 @@ from ckptforge_workers.engine.intentions import Intentions
 from ckptforge_workers.engine.output_dtypes import with_output_dtype
 from ckptforge_workers.engine.reports import report_step, summarize
 from ckptforge_workers.findings import Findings
+from ckptforge_workers.quantization.encoding import Encoded
 from ckptforge_workers.readers.base import require_whole
 from ckptforge_workers.readers.opening import open_source
 from ckptforge_workers.steps.applying import apply_step
@@ -47,6 +49,8 @@ class Transformed:
         if writer.part:
             checkpoint = writer.part(checkpoint, recipe.output, self.findings)
         _require_writable_names(checkpoint)
+        if not intentions and single_file_of(recipe.output.uri):
+            _require_no_new_codes(checkpoint, self.findings)
         unchecked = View(checkpoint), LoadCheck(reason=f"the output is {'an adapter' if as_folder else 'one file'}")
         view, self._check = pass_gate(checkpoint, intentions, self.findings) if intentions else unchecked
         self.leeway = Leeway() if strict else leeway_of(view)
@@ -111,6 +115,12 @@ def _blamed_on(label: str) -> Iterator[None]:
         yield
     except ConversionError as error:
         raise ConversionError(error.code, f"{label}: {error.message}", error.retryable) from error
+
+
+def _require_no_new_codes(checkpoint: Checkpoint, findings: Findings) -> None:
+    if any(isinstance(tensor, Encoded) for tensor in checkpoint.tensors.values()):
+        message = f"Only {CONFIG} can tell a loader that weights are quantized, and a single file has none."
+        findings.refuse("unloadable", f"{message} Write a folder.", "invalid_recipe")
 
 
 def _require_writable_names(checkpoint: Checkpoint) -> None:

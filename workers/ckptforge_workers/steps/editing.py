@@ -50,11 +50,16 @@ def cast(checkpoint: Checkpoint, step: Cast, context: StepContext) -> Checkpoint
     floats = {checkpoint.tensors[name] for name in names if checkpoint.tensors[name].is_float}
     if not floats:
         raise NothingSelected(f"None of the selected tensors holds floats: {listing(names)}.")
+    packed, dtype = {name: checkpoint.tensors[name] for name in sorted(packed_names(checkpoint))}, BY_NAME[step.dtype]
+    changed = {name: tensor for name, tensor in packed.items() if tensor in floats and tensor.dtype != dtype}
     if not step.match:
-        floats -= {checkpoint.tensors[name] for name in packed_names(checkpoint)}
+        floats -= set(packed.values())
+    elif rounded := [name for name, tensor in changed.items() if tensor.dtype.itemsize >= dtype.itemsize]:
+        message = f"This would round parts of quantized weights: {listing(rounded, 2)}."
+        context.findings.refuse("unloadable", f"{message} Leave them out of `match`, or cast before quantizing.")
     # Tied names are one tensor in the loaded model, so a cast of one is a cast of all.
     with_ties = [name for name, tensor in checkpoint.tensors.items() if tensor in floats]
-    return checkpoint.with_changed(with_ties, lambda tensor: retype(tensor, BY_NAME[step.dtype], pinned=True))
+    return checkpoint.with_changed(with_ties, lambda tensor: retype(tensor, dtype, pinned=True))
 
 
 @implements(SetConfig)

@@ -44,6 +44,8 @@ def choose(view: View, scheme: Scheme, ignore: Sequence[str], findings: Findings
     if ragged := [live for live in able if any(size % scheme.multiple_of for size in tensors[able[live][0]].shape)]:
         text = f"These stay unquantized, since {scheme.multiple_of} does not divide their sizes: {listing(ragged, 4)}."
         findings.warn("left_plain", text)
+    if strays := [name for name in view.leftover if model and _BY_CONVENTION.search(name) and name not in ignored]:
+        findings.warn("left_plain", f"These stay unquantized, since the model has no such layer: {listing(strays, 4)}.")
     chosen = able.keys() - ragged
     matrices = _matrices(view)
     split = {_set_of(live) for live in matrices if live not in chosen}
