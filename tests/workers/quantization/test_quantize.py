@@ -95,6 +95,17 @@ def test_one_ignored_expert_leaves_its_layers_all_plain(mixtral, scheme):
     assert run.manifest.quantization.tensors == 4
 
 
+def test_a_broad_pattern_rounds_neither_experts_nor_embeddings_as_loaded(mixtral):
+    def changed_by(*match):
+        after = Run(mixtral, DEQUANTIZE | {"loaded_as": {"scheme": "nf4", "match": list(match)}}).tensors
+        return {name.split(".")[-2] for name, was in read_model(mixtral).items() if not torch.equal(after[name], was)}
+
+    with refused("ambiguous_input", "experts.{0,1}.w1", "transformers 4"):
+        changed_by("layers")
+    assert changed_by("embed|q_proj") == {"q_proj"}
+    assert changed_by(r"experts\.\d+") == {"w1", "w2", "w3"}
+
+
 def test_a_vision_tower_and_its_projector_stay_plain(tmp_path):
     tower = ENCODER | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 1}
     sizes = {"text_config": DECODER | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 49}

@@ -96,6 +96,13 @@ def test_roles_stops_and_templates(llama):
     assert (found["tokenizer.chat_template"], found["tokenizer.chat_template.tool_use"]) == ("{{ 'né' }}", "tools")
 
 
+def test_an_ordinary_token_that_ends_a_text_is_named(llama):
+    edit(llama / "generation_config.json", eos_token_id=[2, 300])
+    (warning,) = to_gguf(llama)[1].warnings
+    assert warning.startswith("stops_left_out:")
+    assert warning.endswith(f" {bpe().id_to_token(300)}.")
+
+
 def test_a_token_without_a_row_is_left_out_unless_it_is_needed(llama):
     tokenizer = bpe()
     tokenizer.add_special_tokens([f"<extra{number}>" for number in range(430, ROWS + 1)])

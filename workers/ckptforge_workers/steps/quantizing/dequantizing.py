@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import torch
 
+from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.quantization import Dequantize, LoadedAs
+from ckptforge.schemas.messages import listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.fields import text_sections
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.description.quantized import as_plain, transposed
+from ckptforge_workers.description.view import View
 from ckptforge_workers.quantization import is_plain_float, quantized_by, require_plain_float
 from ckptforge_workers.quantization.as_loaded import through_4_bits, through_int8
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements, select
@@ -53,9 +56,20 @@ def _in_dtype(plain: Checkpoint, dtype: torch.dtype, *, keep_float32: bool) -> C
     return plain.with_changed(floats, lambda tensor: retype(tensor, dtype))
 
 
+def _quantized_by_run(view: View, pattern: str) -> list[str]:
+    tables = view.model.tables if view.model else {}  # bitsandbytes never takes those
+    names = [name for name in select(view.tensors, pattern) if view.tensors[name].ndim == 2 and name not in tables]
+    fused = {name for live, sources in view.sources.items() if ".experts." in live for name in sources if name != live}
+    if "experts" not in pattern and (experts := [name for name in names if name in fused]):
+        message = f"'{pattern}' also finds {listing(experts, 2)}. transformers 4 quantized experts, and 5 does not."
+        advice = "Use a pattern that leaves them out, and add one with `experts` in it if the run quantized them."
+        raise ConversionError("ambiguous_input", f"{message} {advice}")
+    return names
+
+
 def _as_loaded(checkpoint: Checkpoint, loaded: LoadedAs) -> tuple[Checkpoint, Counter[str]]:
     view = view_of(checkpoint, as_known=True)
-    names = dict.fromkeys(name for pattern in loaded.match for name in select(view.tensors, pattern))
+    names = dict.fromkeys(name for pattern in loaded.match for name in _quantized_by_run(view, pattern))
 
     def rounded(name: str) -> LazyTensor:
         weight = view.tensors[name]
@@ -68,5 +82,5 @@ def _as_loaded(checkpoint: Checkpoint, loaded: LoadedAs) -> tuple[Checkpoint, Co
             result = through_4_bits(held, loaded.scheme, double=loaded.double_quant)
         return retype(transposed(result) if is_flipped else result, weight.dtype, pinned=weight.pinned)
 
-    changes = {name: rounded(name) for name in names if view.tensors[name].ndim == 2}
+    changes = {name: rounded(name) for name in names}
     return view.with_values(changes), Counter({loaded.scheme: len(changes)})

@@ -50,10 +50,12 @@ def added_to_texts(vocabulary: Vocabulary, settings: Json) -> Metadata:
 
 def further_stops(checkpoint: Checkpoint, vocabulary: Vocabulary, eos: int, findings: Findings) -> Metadata:
     """llama.cpp knows some by their text, and has keys for two more."""
-    marked = [number for number in _stated(checkpoint, "eos", vocabulary) if number in vocabulary.types]
-    stops = [number for number in marked if number != eos and vocabulary.texts[number] not in _STOPS_BY_NAME]
-    if rest := [vocabulary.texts[number] for number in stops[len(_STOP_KEYS) :]]:
-        findings.warn("stops_left_out", f"GGUF has no room for more stop tokens. Give llama.cpp {listing(rest)}.")
+    stated = _stated(checkpoint, "eos", vocabulary)
+    unknown = [number for number in stated if number != eos and vocabulary.texts[number] not in _STOPS_BY_NAME]
+    stops = [number for number in unknown if number in vocabulary.types][: len(_STOP_KEYS)]
+    if rest := [vocabulary.texts[number] for number in unknown if number not in stops]:
+        text = "GGUF has room for two further stop tokens, and none for ordinary ones."
+        findings.warn("stops_left_out", f"{text} Give llama.cpp {listing(rest)}.")
     return dict(zip(_STOP_KEYS, stops, strict=False))
 
 
