@@ -19,6 +19,7 @@ POSITIONS = 2**24  # rows of one position table
 RECIPE_BYTES = 2**20
 RECIPE_VALUES = 100_000
 STEPS = 100
+BATCH_JOBS = 1_000
 PATTERN_LENGTH = 2_000
 PATTERN_REPEATS = 100_000  # the product of a pattern's counted repeats, which are expanded when it is compiled
 PATTERN_SECONDS = 5.0  # for one pattern over all names

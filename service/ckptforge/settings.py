@@ -18,11 +18,12 @@ from pydantic import (
 )
 
 from ckptforge.errors import ConversionError
-from ckptforge.recipe.fields import Location, Size
+from ckptforge.recipe.fields import Location, Size, as_bytes
 from ckptforge.schemas.signatures import signing_key
 from ckptforge.storage import Storage, locations
 from ckptforge.storage.patience import Patience
-from ckptforge.storage.roots import Roots
+from ckptforge.storage.roots import KeyRoots, NamedKey, Roots, resolve_root
+from ckptforge.storage.s3_profiles import profiles_by_bucket
 
 PREFIX = "CKPTFORGE_"
 _LEAST_BUDGET = 4096
@@ -38,26 +39,27 @@ def _default_home() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "ckptforge"
 
 
+_AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 _Words = Annotated[list[str], BeforeValidator(_items)]
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    home: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
-        default_factory=_default_home
-    )
+    home: _AbsolutePath = Field(default_factory=_default_home)
     database_url: SecretStr | None = None
     broker_url: SecretStr | None = None
     output_root: Location | None = None
     read_roots: _Words | None = None
     write_roots: _Words | None = None
+    keys_file: _AbsolutePath | None = None
     api_keys: Annotated[list[SecretStr], BeforeValidator(_items)] = Field(default_factory=list)
     webhook_secret: SecretStr | None = None
     webhook_hosts: _Words = Field(default_factory=list)
     s3_public_url: str | None = None
     memory_budget: Size = Field(128 * 2**20, ge=_LEAST_BUDGET)
     threads: int | None = Field(None, ge=1, le=4096)
+    spread_bytes: Annotated[int, Field(ge=0), BeforeValidator(as_bytes)] = 2**30
     lease_seconds: float = Field(30, ge=1, le=86_400)
     max_attempts: int = Field(3, ge=1, le=100)
     retry_seconds: float = Field(5, ge=0, le=86_400)
@@ -69,6 +71,7 @@ class Settings(BaseModel):
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
+        profiles_by_bucket(environment)  # read where it is used, but a mistake should stop a server as it starts
         given = {name: environment.get(PREFIX + name.upper(), "").strip() for name in cls.model_fields}
         return cls.checked({name: value for name, value in given.items() if value})
 
@@ -105,17 +108,41 @@ class Settings(BaseModel):
     def database(self) -> str:
         return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{self.home / 'ledger.db'}"
 
-    def readable(self) -> Roots:
-        default = [str(self.working_directory), self.outputs, "hf://"]
-        return Roots(f"{PREFIX}READ_ROOTS", self.read_roots or default)
+    @property
+    def keys_path(self) -> Path:
+        return self.keys_file or self.home / "keys.yaml"
 
-    def writable(self) -> Roots:
-        roots = self.write_roots or [str(self.working_directory), self.outputs]
-        return Roots(f"{PREFIX}WRITE_ROOTS", roots)
+    @property
+    def has_keys_file(self) -> bool:
+        return bool(self.keys_file) or os.path.lexists(self.keys_path)
 
-    def storage(self, *, patient: bool = False) -> Storage:
-        """A job's storage, which keeps to the roots. Only the job itself waits out a store's outage."""
-        return Storage(self.readable(), self.writable(), Patience(short=not patient))
+    def outputs_of(self, key: NamedKey | None) -> str:
+        """Where jobs with no output write. A named key has a folder of its own."""
+        return locations.join(self.outputs, key.name) if key else self.outputs
+
+    def readable(self, key: NamedKey | None = None) -> Roots:
+        return self._roots("read_roots", [str(self.working_directory), self.outputs, "hf://"], key)
+
+    def writable(self, key: NamedKey | None = None) -> Roots:
+        return self._roots("write_roots", [str(self.working_directory), self.outputs], key)
+
+    def _roots(self, kind: Literal["read_roots", "write_roots"], default: list[str], key: NamedKey | None) -> Roots:
+        given = getattr(self, kind)
+        service = Roots(PREFIX + kind.upper(), given or default)
+        if key is None:
+            return service
+        closed = [] if key.admin else [resolve_root(self.outputs)]
+        listed = getattr(key, kind)
+        if listed is None:
+            listed = [root for root in given or default if resolve_root(root) not in closed]
+            listed += filter(service.holding, key.write_roots or ())  # its own, even if another key has them too
+            closed += key.others_roots
+        name = f"the {kind} of the key {key.name}"
+        return KeyRoots(name, [*listed, self.outputs_of(key)], closed, service if given else None)
+
+    def storage(self, key: NamedKey | None, *, patient: bool = False) -> Storage:
+        """A job's storage, which keeps to its key's roots. Only the job itself waits out a store's outage."""
+        return Storage(self.readable(key), self.writable(key), Patience(short=not patient))
 
 
 def memory_budget_or_default(budget: int | str | None) -> int:
@@ -125,3 +152,8 @@ def memory_budget_or_default(budget: int | str | None) -> int:
 
 def threads_from_environment() -> int | None:
     return Settings.checked({"threads": os.environ.get(f"{PREFIX}THREADS", "").strip() or None}).threads
+
+
+def spread_bytes_from_environment() -> int:
+    given = os.environ.get(f"{PREFIX}SPREAD_BYTES", "").strip()
+    return Settings.checked({"spread_bytes": given} if given else {}).spread_bytes

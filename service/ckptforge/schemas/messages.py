@@ -16,8 +16,11 @@ def group_by_layer(names: Iterable[str]) -> dict[str, list[str]]:
         families.setdefault(tuple(_LAYER_NUMBER.split(name)), []).append(name)
     groups = {}
     for stems, members in families.items():
-        columns = zip(*(map(int, _LAYER_NUMBER.findall(name)) for name in members), strict=True)
-        numbers = [_number_range(sorted(set(column))) for column in columns]
+        columns: list[set[int]] = [set() for _ in stems[1:]]
+        for name in members:
+            for column, number in zip(columns, _LAYER_NUMBER.findall(name), strict=True):
+                column.add(int(number))
+        numbers = [_number_range(sorted(column)) for column in columns]
         label = "".join(stem + number for stem, number in zip(stems, [*numbers, ""], strict=True))
         groups[members[0] if len(members) == 1 else label] = members
     return groups

@@ -10,3 +10,4 @@ class Progress(NamedTuple):
     phase: Phase
     bytes_done: int
     bytes_total: int
+    share_read: float | None = None  # while reading a checkpoint of many files: how many have been opened, up to 1

@@ -14,6 +14,7 @@ INDEX_SUFFIX = ".index.json"
 # Each in the order that loaders prefer them.
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MODEL_CARD = "README.md"
 GGUF_FILE = "model.gguf"
 TRAINER_STATE = "trainer_state.json"
 ACCELERATE_FOLDER = "pytorch_model_fsdp_0"
@@ -60,6 +61,9 @@ TOKENIZER_FILE = re.compile(
 TRAINABLES = "non_lora_trainables"  # the stem of the file with what was trained beside an adapter
 # DeepSpeed's optimizer files are not among these: they hold the master weights.
 TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|sampler|(rng|latest_train)_state)(_\d+)?\.\w+")
+_FOR_PEOPLE = re.compile(
+    r"(?i)(readme|licen[cs]e|notice)([._-][\w-]+)?(\.(txt|rst))?|.*\.(md|pdf|png|jpe?g|gif|svg|webp)"
+)
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.DOTALL)
 _SIGNPOSTS = {*DEEPSPEED_POINTERS, TRACKER, MEGATRON_BACKEND, BRIDGE_CONFIG, TRANSFORMER_CONFIG}
 _SIGNPOSTS |= {NEMO_CONFIG, FSDP_CONFIG, LORA_TRAIN_META, META_PARAMS}
@@ -80,6 +84,11 @@ def is_weights(name: str) -> bool:
 
 def describes_model(name: str) -> bool:
     return name == ADAPTER_CONFIG or bool(SIDE_FILE.fullmatch(name))
+
+
+def is_for_people(name: str) -> bool:
+    """A model card, a licence or a picture, which no loader reads."""
+    return bool(_FOR_PEOPLE.fullmatch(name)) and not holds_weights(name)
 
 
 def is_input(name: str) -> bool:
@@ -130,3 +139,12 @@ def hides(name: str, other: str) -> bool:
 
 def weights_stem(config: Mapping[str, object], usual: str) -> str:
     return "diffusion_pytorch_model" if "_diffusers_version" in config and "model_type" not in config else usual
+
+
+def is_tagged(shard: str) -> bool:
+    """As are the shards of an output that has replaced another."""
+    return bool(re.search(r"-[0-9a-f]{8}-[0-9]+-of-", shard))
+
+
+def shards_among(names: Iterable[str]) -> list[str]:
+    return list(filter(SHARD.fullmatch, names))

@@ -1,33 +1,36 @@
 """Model repositories on the Hugging Face Hub, read by byte range with no copy on disk."""
 
-import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import HfApi, errors, get_session, hf_hub_url
+from huggingface_hub import HfApi, get_session, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from ckptforge.errors import ConversionError
-from ckptforge.storage.patience import PassingFault, Patience
+from ckptforge.storage import hub_faults
+from ckptforge.storage.patience import Patience
 from ckptforge.storage.store import Entry, Listing, Store
 from ckptforge.version import __version__
 
 T = TypeVar("T")
 _TIMEOUT = 120
-_LOG_IN = "Set HF_TOKEN, or run `hf auth login`"
 _AS_STORED = {"Accept-Encoding": "identity"}
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class Snapshot:
     repository: str
     commit: str
     sizes: dict[str, int]  # by path
+    digests: dict[str, str]  # the SHA-256 of each large file
+    is_private: bool
+    current_name: str  # the Hub leads from a repository's old name to its new one
 
 
 @dataclass
@@ -46,13 +49,19 @@ class HubStore(Store):
     def __init__(self, patience: Patience) -> None:
         self._patience = patience
         self._lock = threading.Lock()
-        self._snapshots: dict[tuple[str, str], _Snapshot] = {}
+        self._snapshots: dict[tuple[str, str], Snapshot] = {}
+        self._pinned: dict[tuple[str, str], str] = {}
         self._links: dict[str, _Link] = {}
         self._linking = threading.Lock()
 
     def stat(self, uri: str) -> Entry | None:
         snapshot, path = self._resolve(uri)
         return Entry(uri, snapshot.sizes[path], snapshot.commit) if path in snapshot.sizes else None
+
+    def stamped(self, uri: str, stamp: str) -> Entry | None:
+        """The stamp is the file's SHA-256."""
+        snapshot, path = self._resolve(uri)
+        return Entry(uri, snapshot.sizes[path], snapshot.commit) if snapshot.digests.get(path) == stamp else None
 
     def children(self, uri: str) -> Listing | None:
         snapshot, path = self._resolve(uri)
@@ -71,24 +80,26 @@ class HubStore(Store):
         while pending:
             self._ask(entry.uri, lambda: self._read_some(entry, stop, pending))
 
-    def _resolve(self, uri: str) -> tuple[_Snapshot, str]:
-        owner, _, rest = uri.removeprefix("hf://").partition("/")
-        versioned_name, _, path = rest.partition("/")
-        name, _, revision = versioned_name.partition("@")
-        key = f"{owner}/{name}", unquote(revision) or "main"
+    def is_public(self, uri: str) -> bool:
+        return not self._resolve(uri)[0].is_private
+
+    def pin(self, uri: str, version: str) -> None:
+        self._pinned[parts_of(uri)[:2]] = version
+
+    def _resolve(self, uri: str) -> tuple[Snapshot, str]:
+        repository, revision, path = parts_of(uri)
+        key = repository, revision
         with self._lock:
             if key not in self._snapshots:
-                self._snapshots[key] = self._ask(f"hf://{owner}/{versioned_name}", lambda: _fetch_snapshot(*key))
+                top = uri.removesuffix(path).rstrip("/")
+                self._snapshots[key] = self._fetch(top, repository, self._pinned.get(key, revision))
             return self._snapshots[key], path
 
-    def _ask(self, uri: str, request: Callable[[], T]) -> T:
-        def coded_request() -> T:
-            try:
-                return request()
-            except Exception as error:  # the HTTP library, and so its errors, varies with huggingface_hub's release
-                raise _coded(error, uri) from None  # the cause can quote the token or a signed link
+    def _fetch(self, uri: str, repository: str, revision: str) -> Snapshot:
+        return self._ask(uri, partial(fetch_snapshot, repository, revision))
 
-        return self._patience.retry(coded_request)
+    def _ask(self, uri: str, request: Callable[[], T]) -> T:
+        return self._patience.retry(lambda: hub_faults.coded("read", uri, request))
 
     def _read_some(self, entry: Entry, stop: int, pending: deque[memoryview]) -> None:
         snapshot, path = self._resolve(entry.uri)
@@ -115,6 +126,18 @@ class HubStore(Store):
             return link
 
 
+def parts_of(uri: str) -> tuple[str, str, str]:
+    """The repository, the revision and the path."""
+    owner, _, rest = uri.removeprefix("hf://").partition("/")
+    versioned_name, _, path = rest.partition("/")
+    name, _, revision = versioned_name.partition("@")
+    return f"{owner}/{name}", unquote(revision) or "main", path
+
+
+def hub_api() -> HfApi:
+    return HfApi(library_name="ckptforge", library_version=__version__)
+
+
 def _hub_headers() -> dict[str, str]:
     return build_hf_headers(library_name="ckptforge", library_version=__version__) | _AS_STORED
 
@@ -131,7 +154,7 @@ def _redirection(uri: str, home: str) -> str | None:
 
 def _require_success(reply: Any, uri: str) -> None:
     if reply.is_server_error or reply.status_code == 429:  # its body, from a proxy or a CDN, can be anything
-        raise _answered(reply.status_code, reply.headers, uri)
+        raise hub_faults.answered(reply.status_code, reply.headers, "read", uri)
     hf_raise_for_status(reply)
 
 
@@ -163,55 +186,15 @@ def _fill(pending: deque[memoryview], chunks: Iterable[bytes]) -> None:
         raise EOFError
 
 
-def _fetch_snapshot(repository: str, revision: str) -> _Snapshot:
-    api = HfApi(library_name="ckptforge", library_version=__version__)
+def fetch_snapshot(repository: str, revision: str) -> Snapshot:
+    api = hub_api()
     info = api.model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT)
     if not info.sha:
         message = f"The Hub did not name a commit of hf://{repository}. Check HF_ENDPOINT."
         raise ConversionError("storage_error", message, retryable=False)
     sizes = {file.rfilename: file.size for file in info.siblings or () if file.size is not None}
+    digests = {file.rfilename: file.lfs.sha256 for file in info.siblings or () if file.lfs and file.size is not None}
     if not info.siblings or len(sizes) < len(info.siblings):  # mirrors leave sizes out
         tree = api.list_repo_tree(repository, revision=info.sha, recursive=True)
         sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
-    return _Snapshot(repository, info.sha, dict(sorted(sizes.items())))
-
-
-def _answered(status: int, headers: Mapping[str, str], uri: str) -> ConversionError:
-    message = f"Could not read {uri}: the Hub answered {status}."
-    if status == 429:
-        return PassingFault(f"{message} Its limit on requests is higher with an HF_TOKEN.", _time_to_wait(headers))
-    if status == 408 or status >= 500:
-        return PassingFault(message)
-    return ConversionError("storage_error", message, retryable=False)
-
-
-def _time_to_wait(headers: Mapping[str, str]) -> int:
-    """The Hub says `RateLimit: "resolvers";r=0;t=55`, and a CDN `Retry-After: 55`."""
-    found = re.search(r";\s*t=(\d{1,9})", headers.get("RateLimit", ""))
-    found = found or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
-    return int(found[1]) if found else 0
-
-
-def _coded(error: Exception, uri: str) -> ConversionError:
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    match error:
-        case ConversionError():
-            return error
-        case errors.HFValidationError():
-            return ConversionError("invalid_recipe", f"{uri} is not a valid repository name.")
-        case errors.OfflineModeIsEnabled():
-            message = f"Could not read {uri}: HF_HUB_OFFLINE is set. Unset it, or give the path of a downloaded copy."
-            return ConversionError("storage_error", message, retryable=False)
-        case errors.GatedRepoError():
-            return ConversionError("access_denied", f"{uri} is gated. Ask for access on its Hub page. {_LOG_IN}.")
-        case errors.RevisionNotFoundError():
-            return ConversionError("source_not_found", f"{uri} names a revision that the repository does not have.")
-        case _ if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-            message = f"Nothing is at {uri}. Check the spelling. {_LOG_IN}, if the repository is private."
-            return ConversionError("source_not_found", message)
-        case _ if status in (401, 403):
-            return ConversionError("access_denied", f"The Hub refused {uri} (HTTP {status}). {_LOG_IN}.")
-        case errors.HfHubHTTPError():
-            return _answered(error.response.status_code, error.response.headers, uri)
-    message = f"Could not read {uri}: {type(error).__name__}. Check the network, and HF_ENDPOINT if it is set."
-    return PassingFault(message)
+    return Snapshot(repository, info.sha, dict(sorted(sizes.items())), digests, bool(info.private), info.id)

@@ -49,6 +49,15 @@ def normalize(location: str) -> str:
     return f"{scheme}://{'/'.join(segments)}"
 
 
+def normalize_start(location: str) -> str:
+    """As `normalize`, for what may also be a whole store or an owner on the Hub."""
+    if location in ("s3://", "hf://"):
+        return location
+    if location.startswith("hf://"):
+        return "hf://" + f"{location[5:].rstrip('/')}/".removeprefix("models/").rstrip("/")
+    return normalize(location)
+
+
 def _hub_model(path: str) -> str:
     """As huggingface_hub reads it: the kind of repository may come first, and a revision is one segment."""
     path = path.removeprefix("models/")

@@ -43,6 +43,10 @@ class Patience:
         self._ended.set()
 
     @property
+    def is_short(self) -> bool:
+        return self._short
+
+    @property
     def has_ended(self) -> bool:
         return self._ended.is_set()
 

@@ -42,8 +42,12 @@ def describe_change(file: File, written: WrittenFile, on_read: Callable[[int], N
     """How a stored file differs from its record; None if it does not."""
     if file.size != written.size:
         return f"has {file.size:,} bytes instead of {written.size:,}"
+    return None if sha256_of(file, on_read) == written.sha256 else "has the right size but another SHA-256"
+
+
+def sha256_of(file: File, on_read: Callable[[int], None] = lambda _: None) -> str:
     digest = hashlib.sha256()
     for chunk in chunks(file):
         digest.update(chunk)
         on_read(len(chunk))
-    return None if digest.hexdigest() == written.sha256 else "has the right size but another SHA-256"
+    return digest.hexdigest()

@@ -13,6 +13,7 @@ from ckptforge.errors import ConversionError
 from ckptforge.storage.patience import PassingFault, Patience
 from ckptforge.storage.s3_client import make_client, presigned_url, split
 from ckptforge.storage.s3_faults import ask, error_name, status, tolerating
+from ckptforge.storage.s3_profiles import profile_of
 from ckptforge.storage.s3_upload import STAMP_KEY, PartSender, S3Upload, checksum
 from ckptforge.storage.store import Entry, Listing, Receipt, Upload, WritableStore, source_changed
 
@@ -31,11 +32,11 @@ class S3Store(WritableStore):
     def __init__(self, patience: Patience) -> None:
         self.patience = patience
         self._lock = threading.Lock()
-        self._client: S3Client | None = None
+        self._clients: dict[str | None, S3Client] = {}  # by profile
         self._sender = PartSender()
 
     def ask(self, action: str, uri: str, request: Callable[["S3Client"], T]) -> T:
-        return ask(self.patience, action, uri, lambda: request(self._the_client()))
+        return ask(self.patience, action, uri, lambda: request(self._client_for(uri)))
 
     def call(self, action: str, uri: str, operation: str, *tolerated: int | str, **fields: Any) -> Any:
         """One operation on one object. Its reply is empty where it was refused with a tolerated status or name."""
@@ -48,10 +49,12 @@ class S3Store(WritableStore):
 
         return self.ask(action, uri, request)
 
-    def _the_client(self) -> "S3Client":
+    def _client_for(self, uri: str) -> "S3Client":
+        profile = profile_of(uri)
         with self._lock:
-            self._client = self._client or make_client()
-            return self._client
+            if profile not in self._clients:
+                self._clients[profile] = make_client(profile)
+            return self._clients[profile]
 
     def stat(self, uri: str) -> Entry | None:
         return self._head(uri)[0]
@@ -76,9 +79,21 @@ class S3Store(WritableStore):
         while pending:  # a body that breaks off after some bytes is asked for again from there, with a new deadline
             self.ask("read", entry.uri, lambda client: _read_some(client, entry, stop, pending))
 
-    def begin(self, uri: str, size: int, attempt: str, memory: int) -> Upload:
-        self._sender.memory = memory
-        return S3Upload(self, self._sender, uri, size, attempt)
+    def begin(self, uri: str, size: int, attempt: str, memory: int, upload_id: str | None = None) -> Upload:
+        self._sender.memory = max(memory, self._sender.memory)
+        return S3Upload(self, self._sender, uri, size, attempt, upload_id)
+
+    def holds(self, uri: str, receipt: Receipt) -> bool:
+        def request(client: "S3Client") -> bool:
+            bucket, key = split(uri)
+            with tolerating(404):
+                with tolerating(403, 501):  # completing it then gives the answer
+                    listed = client.list_parts(Bucket=bucket, Key=key, UploadId=receipt.upload_id, MaxParts=1)
+                    return bool(listed.get("Parts"))
+                return True
+            return False
+
+        return self.ask("read the upload of", uri, request) or self.stamped(uri, receipt.stamp) is not None
 
     def complete(self, uri: str, receipt: Receipt) -> bool:
         parts = [{"PartNumber": number, **part} for number, part in enumerate(receipt.parts, 1)]

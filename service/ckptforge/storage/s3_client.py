@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import boto3
 from botocore.config import Config
+from botocore.exceptions import InvalidConfigError
 from botocore.loaders import Loader, create_loader
-from botocore.session import get_session
+from botocore.session import Session
 
 from ckptforge.storage.patience import Patience
 from ckptforge.storage.s3_faults import ask, tolerating
+from ckptforge.storage.s3_profiles import profile_of
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 CONNECTIONS = 64
+_PUBLIC_URL = "ckptforge_public_url"  # in a profile
 
 
 @cache
@@ -28,9 +31,30 @@ def service_definitions() -> Loader:
     return loader
 
 
-def make_client(endpoint: str | None = None, region: str | None = None) -> "S3Client":
-    """Credentials and the default region and endpoint come from boto3's own `AWS_*` settings."""
-    session = get_session()
+class _ProfileSession(Session):
+    """boto3 takes a named profile's keys, but lets the environment override where they are sent."""
+
+    def __init__(self, profile: str) -> None:
+        super().__init__(profile=profile)
+        self._own = self.get_scoped_config()
+        self.set_config_variable("ignore_configured_endpoint_urls", True)
+        self.set_config_variable("region", self._own.get("region") or "us-east-1")
+        if "ca_bundle" in self._own:
+            self.set_config_variable("ca_bundle", self._own["ca_bundle"])
+
+    def create_client(self, service_name: str, *arguments: Any, **options: Any) -> Any:
+        """Also called for the client that assumes the profile's role."""
+        services = self.full_config["services"].get(self._own["services"]) if "services" in self._own else {}
+        if services is None:
+            raise InvalidConfigError(error_msg="its services section is missing")
+        endpoint = services.get(service_name, {}).get("endpoint_url") or self._own.get("endpoint_url")
+        options["endpoint_url"] = options.get("endpoint_url") or endpoint
+        return super().create_client(service_name, *arguments, **options)
+
+
+def make_client(profile: str | None = None, endpoint: str | None = None, region: str | None = None) -> "S3Client":
+    """Without a profile, credentials and the default region and endpoint come from boto3's own `AWS_*` settings."""
+    session = _ProfileSession(profile) if profile else Session()
     session.register_component("data_loader", service_definitions())
     config = Config(
         signature_version="s3v4",
@@ -53,21 +77,26 @@ def split(uri: str) -> tuple[str, str]:
 
 
 def presigned_url(uri: str, public_endpoint: str | None, seconds: int) -> str:
-    """A signature covers the host and the region, and nobody corrects it for a browser as botocore does for us."""
+    """A signature covers the host and the region, and nobody corrects it for a browser as botocore does for us.
+
+    `public_endpoint` is the default store's. A profile names its own.
+    """
+    profile = profile_of(uri)
     bucket, key = split(uri)
     parameters = {"Bucket": bucket, "Key": key, "ResponseContentDisposition": "attachment"}
 
     def sign() -> str:
         # A new client each time: one that is kept goes on signing with credentials that have been rotated away.
-        signer = make_client(public_endpoint, _region_of(bucket))
+        endpoint = _ProfileSession(profile).get_scoped_config().get(_PUBLIC_URL) if profile else public_endpoint
+        signer = make_client(profile, endpoint, _region_of(bucket, profile))
         return signer.generate_presigned_url("get_object", parameters, seconds)
 
     return ask(Patience(short=True), "make a link to", uri, sign)
 
 
-def _region_of(bucket: str) -> str:
+def _region_of(bucket: str, profile: str | None) -> str:
     """The one that botocore ends up signing for. A reply's own header may name a place that no signature takes."""
-    client = make_client()
+    client = make_client(profile)
     regions = [client.meta.region_name]
 
     def note_region(request: Any, **_: object) -> None:

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from botocore import exceptions
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
 
 from ckptforge.errors import ConversionError
 from ckptforge.storage.patience import PassingFault, Patience
+from ckptforge.storage.s3_profiles import SETTING, profile_of
 
 T = TypeVar("T")
 _LOG_IN_AGAIN = "the AWS login has expired. Log in again, as with `aws sso login`, or renew AWS_SESSION_TOKEN."
@@ -17,23 +19,26 @@ _EXPIRED = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "In
 _PASSING_STATUSES = (408, 409, 429)  # 409: another write of the key was under way
 _PASSING_NAMES = ("RequestTimeout", "BadDigest", "IncompleteBody", "Throttling")
 _NO_CREDENTIALS = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
+_BAD_PROFILE = (exceptions.ProfileNotFound, exceptions.InvalidConfigError, exceptions.ConfigParseError)
 _LAPSED_LOGIN = (exceptions.SSOError, exceptions.TokenRetrievalError, exceptions.LoginError)
 
 
 def ask(patience: Patience, action: str, uri: str, request: Callable[[], T]) -> T:
     """Make a request, again and again while its faults are passing ones."""
+    profile = profile_of(uri)
+    failed = f"Could not {action} {uri}" + (f" through the profile {profile}" if profile else "")
 
     def coded_request() -> T:
         try:
             return request()
         except ClientError as error:
-            raise _refusal(f"Could not {action} {uri}", error) from error
-        except (BotoCoreError, OSError, ValueError) as error:
-            raise _unanswered(f"Could not {action} {uri}", error) from error
+            raise _refusal(failed, error) from error
+        except (BotoCoreError, ResponseParserError, OSError, ValueError) as error:
+            raise _unanswered(failed, error, profile) from error
         except RuntimeError as error:
             if "credentials are still expired" not in str(error):  # botocore has no class for this
                 raise
-            raise ConversionError("access_denied", f"Could not {action} {uri}: {_LOG_IN_AGAIN}") from error
+            raise ConversionError("access_denied", f"{failed}: {_LOG_IN_AGAIN}") from error
 
     return patience.retry(coded_request, _most_tries())
 
@@ -88,10 +93,15 @@ def _refusal(failed: str, error: ClientError) -> ConversionError:
     return ConversionError("storage_error", answered, retryable=status(error) not in (400, 405, 411, 413, 501))
 
 
-def _unanswered(failed: str, error: Exception) -> ConversionError:
+def _unanswered(failed: str, error: Exception, profile: str | None) -> ConversionError:
+    if profile and isinstance(error, _BAD_PROFILE):
+        advice = f"Correct it in ~/.aws/config or AWS_CONFIG_FILE, or its name in {SETTING}."
+        return ConversionError("invalid_setting", f"{failed}: that profile is missing or incomplete. {advice}")
     if isinstance(error, _NO_CREDENTIALS):
-        message = f"{failed}: no AWS credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile."
-        return ConversionError("access_denied", message)
+        advice = (
+            "Give the profile its keys" if profile else "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a profile"
+        )
+        return ConversionError("access_denied", f"{failed}: no AWS credentials. {advice}.")
     if isinstance(error, _LAPSED_LOGIN):
         return ConversionError("access_denied", f"{failed}: {_LOG_IN_AGAIN}")
     if isinstance(error, exceptions.CredentialRetrievalError):
@@ -102,6 +112,7 @@ def _unanswered(failed: str, error: Exception) -> ConversionError:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         message = f"{failed}: the store's certificate is not trusted. Name its authority in AWS_CA_BUNDLE."
         return ConversionError("storage_error", message, retryable=False)
-    message = f"{failed}: {type(error).__name__}. Check AWS_ENDPOINT_URL and that the store is up."
+    endpoint = "its endpoint_url" if profile else "AWS_ENDPOINT_URL"
+    message = f"{failed}: {type(error).__name__}. Check {endpoint} and that the store is up."
     on_the_way = exceptions.HTTPClientError | exceptions.ConnectionError | exceptions.IncompleteReadError | OSError
     return PassingFault(message) if isinstance(error, on_the_way) else ConversionError("storage_error", message)

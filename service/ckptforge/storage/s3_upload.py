@@ -3,8 +3,10 @@
 import base64
 import hashlib
 import io
+import mmap
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -23,6 +25,7 @@ STAMP_KEY = "ckptforge-attempt"
 _PART_BYTES = 8 * 2**20
 _MOST_PARTS = 10_000
 _SENDERS = 16
+_NO_BUFFER = memoryview(b"")
 Part = dict[str, str]  # what completing the upload has to quote of it
 
 
@@ -30,7 +33,7 @@ def _is_directory_bucket(bucket: str) -> bool:
     return bucket.endswith(("--x-s3", "--xa-s3"))
 
 
-def checksum(bucket: str, data: bytes | bytearray) -> dict[str, Any]:
+def checksum(bucket: str, data: bytes | memoryview) -> dict[str, Any]:
     """Content-MD5 is the one check that other servers all enforce, and Amazon's directory buckets refuse it."""
     if _is_directory_bucket(bucket):
         return {"ChecksumCRC32": base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()}
@@ -40,8 +43,8 @@ def checksum(bucket: str, data: bytes | bytearray) -> dict[str, Any]:
 class _Body(io.RawIOBase):
     """Goes out block by block, with no copy. Sent as one buffer, a whole part would have to fit in one timeout."""
 
-    def __init__(self, data: bytearray, is_given_up: Callable[[], bool]) -> None:
-        self._data, self._is_given_up = memoryview(data), is_given_up
+    def __init__(self, data: memoryview, is_given_up: Callable[[], bool]) -> None:
+        self._data, self._is_given_up = data, is_given_up
         self._position = 0
 
     def read(self, size: int = -1) -> Any:
@@ -67,6 +70,18 @@ class PartSender:
         self._threads = ThreadPoolExecutor(_SENDERS, "upload")
         self._room = threading.Condition()
         self._in_flight = 0
+        self._idle: list[memoryview] = []
+
+    def take_buffer(self, size: int) -> memoryview:
+        """Not from malloc, which would keep freed parts for each thread that ever filled one."""
+        with self._room:
+            if self._idle and len(buffer := self._idle.pop()) == size:
+                return buffer
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+    def give_back(self, buffer: memoryview) -> None:
+        with self._room:
+            self._idle.append(buffer)
 
     def submit(self, size: int, send: Callable[[], Part]) -> Future[Part]:
         with self._room:
@@ -86,43 +101,56 @@ class PartSender:
 class S3Upload(Upload):
     readable_at = None
 
-    def __init__(self, store: "S3Store", sender: PartSender, uri: str, size: int, attempt: str) -> None:
+    def __init__(
+        self, store: "S3Store", sender: PartSender, uri: str, size: int, attempt: str, upload_id: str | None
+    ) -> None:
         self.uri, self.store = uri, store
         self._store, self._sender, self._attempt = store, sender, attempt
         self._bucket, key = split(uri)
         # Some stores want every part but the last to be the same size.
         self._part_size = max(_PART_BYTES, -(-size // _MOST_PARTS))
-        self._filling = bytearray()
-        self._parts: list[Future[Part]] = []
-        self._checked = 0
+        self._filling, self._filled = _NO_BUFFER, 0
+        self._sent: list[Part] = []
+        self._sending: deque[Future[Part]] = deque()  # the parts that follow those
         self._is_for_cleanup = store.patience.has_ended
         self._quoted = ["ETag"]
         request: dict[str, Any] = {"Metadata": {STAMP_KEY: attempt}}
         if _is_directory_bucket(self._bucket):
             request["ChecksumAlgorithm"] = "CRC32"
             self._quoted.append("ChecksumCRC32")
-        self.id = store.call("write", uri, "create_multipart_upload", **request)["UploadId"]
+        self.id = upload_id or store.call("write", uri, "create_multipart_upload", **request)["UploadId"]
         self._address: dict[str, Any] = {"Bucket": self._bucket, "Key": key, "UploadId": self.id}
 
     def write(self, data: memoryview) -> None:
         while data:
-            room = self._part_size - len(self._filling)
-            self._filling += data[:room]
-            data = data[room:]
-            if len(self._filling) == self._part_size:
+            self._filling = self._filling or self._sender.take_buffer(self._part_size)
+            count = min(len(data), self._part_size - self._filled)
+            self._filling[self._filled : self._filled + count] = data[:count]
+            data, self._filled = data[count:], self._filled + count
+            if self._filled == self._part_size:
                 self._send_filling()
 
     def _send_filling(self) -> None:
-        body, self._filling = self._filling, bytearray()
-        self._add_part(len(body), partial(self._upload_part, body))
+        buffer, size = self._filling, self._filled
+        self._filling, self._filled = _NO_BUFFER, 0
+
+        def send(number: int) -> Part:
+            part = self._upload_part(buffer[:size], number)
+            self._sender.give_back(buffer)
+            return part
+
+        self._add_part(size, send)
 
     def _add_part(self, size: int, send: Callable[[int], Part]) -> None:
-        while self._checked < len(self._parts) and self._parts[self._checked].done():
-            self._parts[self._checked].result()  # fail now, not after another hour of reading
-            self._checked += 1
-        self._parts.append(self._sender.submit(size, partial(send, len(self._parts) + 1)))
+        while self._sending and self._sending[0].done():
+            self._take_reply()  # fail now, not after another hour of reading
+        self._sending.append(self._sender.submit(size, partial(send, len(self._sent) + len(self._sending) + 1)))
 
-    def _upload_part(self, body: bytearray, number: int) -> Part:
+    def _take_reply(self) -> None:
+        self._sent.append(self._sending[0].result())
+        self._sending.popleft()  # only now, so that a part that has failed fails every later call
+
+    def _upload_part(self, body: memoryview, number: int) -> Part:
         request = self._address | checksum(self._bucket, body)
         tries = count()
 
@@ -160,17 +188,19 @@ class S3Upload(Upload):
 
         if copied := self._store.call("write", self.uri, "upload_part_copy", 400, 501, **request):  # GCS cannot
             return {name: copied["CopyPartResult"][name] for name in self._quoted}
-        body = bytearray(size)
-        self._store.read_into(original, start, [memoryview(body)])
+        body = self._sender.take_buffer(self._part_size)[:size]
+        self._store.read_into(original, start, [body])
         return self._upload_part(body, number)
 
     def finish(self) -> None:
-        if self._filling or not self._parts:
+        if self._filled or not (self._sent or self._sending):
             self._send_filling()
 
     def wait(self) -> Receipt:
-        return Receipt(self.id, self._attempt, [part.result() for part in self._parts])
+        while self._sending:
+            self._take_reply()
+        return Receipt(self.id, self._attempt, self._sent)
 
     def stop(self) -> None:
-        self._filling = bytearray()
-        wait([part for part in self._parts if not part.cancel()])
+        self._filling, self._filled = _NO_BUFFER, 0
+        wait([part for part in self._sending if not part.cancel()])

@@ -1,9 +1,11 @@
 """A job's files and folders, in whichever store they are."""
 
 import threading
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError, tolerating
@@ -12,7 +14,10 @@ from ckptforge.storage import locations
 from ckptforge.storage.patience import Patience
 from ckptforge.storage.roots import Roots
 from ckptforge.storage.store import Entry, Listing, Store, WritableStore
-from ckptforge.storage.watch import Watch
+from ckptforge.storage.watch import Identity, Watch
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Storage:
@@ -24,22 +29,29 @@ class Storage:
         self.patience = patience or Patience()
         self._read_roots, self._write_roots = read_roots, write_roots
         self._stores: dict[str, Store] = {}
-        self._lock = threading.Lock()
+        self._lock, self._telling = threading.Lock(), threading.Lock()
         self.opened: dict[str, Entry] = {}
         self._watches: dict[str, Watch] = {}
         self.bytes_read = 0
+        self.on_reading: Callable[[float], None] = lambda _: None
 
     def store(self, uri: str) -> Store:
-        scheme = locations.scheme(uri)
-        with self._lock:
-            if scheme not in self._stores:
-                self._stores[scheme] = _make_store(scheme, self.patience)
-            return self._stores[scheme]
+        return self._store(locations.scheme(uri))
 
-    def writable_store(self, uri: str) -> WritableStore:
+    def _store(self, kind: str) -> Store:
+        with self._lock:
+            if kind not in self._stores:
+                self._stores[kind] = _make_store(kind, self.patience)
+            return self._stores[kind]
+
+    def output_store(self, uri: str) -> Store:
         if self._write_roots:
             self._write_roots.require(uri)
-        return self.store(uri).writable(uri)
+        scheme = locations.scheme(uri)
+        return self._store("hf-outputs" if scheme == "hf" else scheme)  # sources keep to one commit, and outputs move
+
+    def writable_store(self, uri: str) -> WritableStore:
+        return self.output_store(uri).writable(uri)
 
     def require_readable(self, uri: str) -> None:
         if self._read_roots:
@@ -83,23 +95,50 @@ class Storage:
                 self._watches[entry.uri] = Watch(store, entry)
         return File(entry, store, self, self._watches.get(entry.uri))
 
+    def fingerprint(self, uri: str) -> tuple[int, str, int | None]:
+        """Of a file that was opened. Two processes that get the same one read the same bytes."""
+        entry, watch = self.opened[uri], self._watches.get(uri)
+        return entry.size, entry.version, watch.fingerprint() if watch else None
+
+    def identity(self, uris: Iterable[str]) -> Identity:
+        """Of the local files among these, all in one."""
+        each = [identity for uri in uris if (watch := self._watches.get(uri)) and (identity := watch.identity)]
+        inodes, links, times = (zlib.crc32(repr([one[part] for one in each]).encode()) for part in range(3))
+        return inodes, links, times
+
     def require_unchanged(self) -> None:
         """Once all is read: it came from one version of each file."""
         for watch in list(self._watches.values()):
             watch.require_unchanged()
+
+    def counted(self, read: Callable[[T], R], total: int) -> Callable[[T], R]:
+        """`read`, which then also tells `on_reading` what share of its `total` calls is done."""
+        done = count(1)
+
+        def read_and_tell(item: T) -> R:
+            result = read(item)
+            with self._telling:
+                self.on_reading(next(done) / total)
+            return result
+
+        return read_and_tell
 
     def count_read(self, size: int) -> None:
         with self._lock:
             self.bytes_read += size
 
 
-def _make_store(scheme: str, patience: Patience) -> Store:
+def _make_store(kind: str, patience: Patience) -> Store:
     # Imported on use: boto3 and huggingface_hub take longer to load than a small local job takes to run.
-    if scheme == "s3":
+    if kind == "s3":
         from ckptforge.storage.s3 import S3Store
 
         return S3Store(patience)
-    if scheme == "hf":
+    if kind == "hf-outputs":
+        from ckptforge.storage.hub_branch import HubOutputs
+
+        return HubOutputs(patience)
+    if kind == "hf":
         from ckptforge.storage.hub import HubStore
 
         return HubStore(patience)
@@ -188,6 +227,10 @@ class Folder:
         """A direct child. Only listed names are found, so a name from an index cannot lead elsewhere."""
         entry = self.listing.files.get(name)
         return self.storage.open(entry) if entry else None
+
+    def read_each(self, read: Callable[[T], R], items: Collection[T]) -> list[R]:
+        """For a checkpoint's many files: side by side where that helps, and with progress."""
+        return self.store.for_each(self.storage.counted(read, len(items)), items)
 
     def folder(self, name: str) -> "Folder | None":
         return self.storage.folder(locations.join(self.uri, name)) if name in self.listing.folders else None

@@ -3,11 +3,14 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from ckptforge.errors import ConversionError
+
+if TYPE_CHECKING:
+    from ckptforge.storage.hub_branch import Branch
 
 STAGING_PREFIX = ".ckptforge-staging-"  # of an attempt's hidden folder, for files that are not yet to be seen
 _REQUESTS_AT_ONCE = 16
@@ -51,6 +54,13 @@ class Store(ABC):
         A disk returns the status that the file had afterwards.
         """
 
+    def pin(self, uri: str, version: str) -> None:  # noqa: B027 - most have nothing to do
+        """Go on finding this version of a file, if the store keeps old ones."""
+
+    @abstractmethod
+    def stamped(self, uri: str, stamp: str) -> Entry | None:
+        """The file at `uri`, if it is still the one that a receipt with this stamp was given for."""
+
     def names_under(self, uri: str) -> set[str]:
         """Of the files at any depth."""
         listing = self.children(uri) or Listing({}, [])
@@ -61,11 +71,26 @@ class Store(ABC):
         items = list(items)
         if not self.remote or len(items) < 2:
             return list(map(work, items))
+        # A pool does not wait for a thread whose start was interrupted, so its request could outlast the clean-up.
+        all_started: Future[None] = Future()
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "request") as threads:
-            return list(threads.map(work, items))
+            try:
+                results = threads.map(lambda item: all_started.result() or work(item), items)
+                all_started.set_result(None)
+            finally:
+                all_started.cancel()
+            return list(results)
+
+    def link(self, uri: str, public_endpoint: str | None, seconds: int) -> str | None:
+        """A URL that serves the file to anyone for a while, if the store makes those."""
+        return None
+
+    def branch(self, uri: str) -> "Branch | None":
+        """Where the store takes an output as one commit, and no uploads one by one."""
+        return None
 
     def writable(self, uri: str) -> "WritableStore":
-        raise ConversionError("invalid_recipe", f"{uri} is read-only.")
+        raise ConversionError("invalid_recipe", f"{uri} takes only whole models. Use a path or s3://.")
 
 
 @dataclass(frozen=True)
@@ -77,13 +102,8 @@ class Receipt:
     parts: list[dict[str, str]] = field(default_factory=list)
 
 
-class Upload(ABC):
-    """A file being written in order. Nothing shows under its name until it is completed."""
-
-    uri: str
-    store: "WritableStore"
-    id: str  # lets another process abort it
-    readable_at: str | None  # where its bytes can be read before then, if anywhere
+class Sink(ABC):
+    """A file being written in order."""
 
     @abstractmethod
     def write(self, data: memoryview) -> None:
@@ -100,6 +120,15 @@ class Upload(ABC):
     @abstractmethod
     def stop(self) -> None:
         """Send nothing more, and let go of what this process holds for the upload."""
+
+
+class Upload(Sink):
+    """Nothing shows under its name until it is completed."""
+
+    uri: str
+    store: "WritableStore"
+    id: str  # lets another process abort it
+    readable_at: str | None  # where its bytes can be read before then, if anywhere
 
     @abstractmethod
     def copy(self, original: Entry) -> Receipt:
@@ -118,16 +147,19 @@ class WritableStore(Store):
         return self
 
     @abstractmethod
-    def begin(self, uri: str, size: int, attempt: str, memory: int) -> Upload:
-        """Open an upload of about `size` bytes. All uploads together buffer about `memory` bytes."""
+    def begin(self, uri: str, size: int, attempt: str, memory: int, upload_id: str | None = None) -> Upload:
+        """Open an upload of about `size` bytes. All uploads together buffer about `memory` bytes.
+
+        With `upload_id`, it is one that was opened before, by any process, and has not been written to.
+        """
+
+    @abstractmethod
+    def holds(self, uri: str, receipt: Receipt) -> bool:
+        """Whether an upload's bytes are still there, as far as the store will tell."""
 
     @abstractmethod
     def complete(self, uri: str, receipt: Receipt) -> bool:
         """Make an upload's file appear, in one step. Safe to repeat. False if it was aborted or lost."""
-
-    @abstractmethod
-    def stamped(self, uri: str, stamp: str) -> Entry | None:
-        """The file at `uri`, if it is still the one that a receipt with this stamp was given for."""
 
     @abstractmethod
     def abort(self, uri: str, upload_id: str) -> None:
@@ -152,19 +184,15 @@ class WritableStore(Store):
     def sync_folder(self, uri: str) -> None:
         """Make what was completed or deleted in a folder survive a power cut, if a reply does not mean that."""
 
-    def absent_folders(self, uris: Iterable[str]) -> list[str]:
-        """Those that writing these files would make, innermost first, in a store that has folders."""
-        return []
+    def absent_folders(self, folder: str) -> int:
+        """How many of this folder and those above it a write there would make, in a store that has folders."""
+        return 0
 
     def remove_if_empty(self, folder: str) -> None:
-        """Likewise."""
+        """In such a store."""
 
     def free_bytes(self, uri: str) -> int | None:
         """The room for new files at `uri`, which need not exist. None if the store sets no limit."""
-        return None
-
-    def link(self, uri: str, public_endpoint: str | None, seconds: int) -> str | None:
-        """A URL that serves the file to anyone for a while, if the store makes those."""
         return None
 
 

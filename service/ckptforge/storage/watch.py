@@ -6,69 +6,69 @@ lies on a mounted bucket. So those only raise the question, and the content answ
 
 import os
 import threading
-from array import array
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32
 
+from ckptforge.storage.crcs import Runs, crc_of, read_crc
 from ckptforge.storage.store import Entry, Store, source_changed
 
 _SAMPLES = 8
 _SAMPLE_BYTES = 1024
-_JOINED_BYTES = 2**20
-_CHUNK_BYTES = 4 * 2**20
 _identity_in = attrgetter("st_ino", "st_nlink", "st_ctime_ns")
-_Identity = tuple[int, int, int]
+Identity = tuple[int, int, int]
 
 
-def crc_of(buffers: Sequence[memoryview]) -> int:
-    if len(buffers) > 1 and sum(map(len, buffers)) <= _JOINED_BYTES:
-        return crc32(b"".join(buffers))  # each call hands over the GIL, which costs more than this copy
-    crc = 0
-    for buffer in buffers:
-        crc = crc32(buffer, crc)
-    return crc
+def only_links_changed(known: Identity, now: Identity) -> bool:
+    (inode, links, _), (known_inode, known_links, _) = now, known
+    return inode == known_inode and links != known_links
 
 
 class Watch:
     def __init__(self, store: Store, entry: Entry) -> None:
         self._store, self._entry = store, entry
         self._lock = threading.Lock()
-        self._identity: _Identity | None = None
+        self._identity: Identity | None = None
         self._sampled: int | None = None  # stands for the parts that have not been read yet
-        self._read = array("q")  # the start, stop and CRC of each run of bytes
+        self._read = Runs()
         self._is_in_doubt = False
 
-    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        """Returns the CRC of what was read."""
+    @property
+    def identity(self) -> Identity | None:
+        """As it was last seen."""
+        return self._identity
+
+    def fingerprint(self) -> int | None:
+        """Of samples of the file. It tells one process that another has met other content under the same version."""
         if self._sampled is None:
             with self._lock:
                 if self._identity is None:
                     self._identity = self._identify()
                     self._sampled = self._sample() if self._identity else None
+        return self._sampled
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        """Returns the CRC of what was read."""
+        self.fingerprint()
         status = self._store.read_into(self._entry, offset, buffers)
         crc, length = crc_of(buffers), sum(map(len, buffers))
         with self._lock:
             self._compare(_identity_in(status) if status else None)
-            if self._read and self._read[-2] == offset:
-                self._read[-2] += length
-                self._read[-1] = crc32_combine(self._read[-1], crc, length)
-            else:
-                self._read.extend((offset, offset + length, crc))
+            self._read.add(offset, offset + length, crc)
         return crc
 
     def require_unchanged(self) -> None:
         """Call once all reading is done. A file that is in doubt must still hold every byte that was read."""
         with self._lock:
             self._compare(self._identify())
-            for first in range(0, len(self._read) if self._is_in_doubt else 0, 3):
-                start, stop, crc = self._read[first : first + 3]
-                if self._crc_now(start, stop) != crc:
+            for start, stop, crc in self._read if self._is_in_doubt else ():
+                if read_crc(partial(self._store.read_into, self._entry), start, stop) != crc:
                     raise source_changed(self._entry.uri)
             self._is_in_doubt = False
 
-    def _identify(self) -> _Identity | None:
+    def _identify(self) -> Identity | None:
         """None for a file that is gone or plainly another, which any further read will report."""
         try:
             status = os.stat(self._entry.uri)  # noqa: PTH116 - a Path costs more than the call
@@ -77,14 +77,12 @@ class Watch:
         is_alike = (status.st_size, str(status.st_mtime_ns)) == (self._entry.size, self._entry.version)
         return _identity_in(status) if is_alike else None
 
-    def _compare(self, now: _Identity | None) -> None:
+    def _compare(self, now: Identity | None) -> None:
         known = self._identity
         if known and now and now != known:
             if self._sample() not in (self._sampled, None):
                 raise source_changed(self._entry.uri)
-            (inode, links, _), (known_inode, known_links, _) = now, known
-            only_links_changed = inode == known_inode and links != known_links
-            self._is_in_doubt |= not only_links_changed
+            self._is_in_doubt |= not only_links_changed(known, now)
             self._identity = now
 
     def _sample(self) -> int | None:
@@ -99,11 +97,3 @@ class Watch:
         except OSError:
             return None
         return crc32(b"".join(samples))
-
-    def _crc_now(self, start: int, stop: int) -> int:
-        buffer, crc = memoryview(bytearray(min(_CHUNK_BYTES, stop - start))), 0
-        for offset in range(start, stop, _CHUNK_BYTES):
-            chunk = buffer[: stop - offset]
-            self._store.read_into(self._entry, offset, [chunk])
-            crc = crc32(chunk, crc)
-        return crc

@@ -10,8 +10,10 @@ import pytest
 import safetensors.torch
 from huggingface_hub import constants, hf_hub_download, model_info, parse_hf_uri
 
+from ckptforge import Recipe
 from ckptforge.storage import locations, patience
 from ckptforge_workers import convert, load, plan
+from ckptforge_workers.engine.conversion import RunOptions, prepare
 from tests.support.checks import assert_identical, read_model, refused
 from tests.support.servers import free_port
 from tests.workers.readers.saving import weights
@@ -94,6 +96,14 @@ def test_a_revision_is_resolved_once_and_pinned(stand_in, tmp_path, revision):
     assert {source.version for source in manifest.sources} == {COMMIT}
     lookups = [path for path, _ in stand_in.requests if path.startswith("/api/")]
     assert lookups == [f"/api/models/org/toy/revision/{unquote(revision)}"]
+
+
+def test_another_process_of_the_same_job_reads_the_same_commit(stand_in):
+    recipe = Recipe.parse({"source": "hf://org/toy"})
+    blueprint = prepare(recipe, RunOptions(2**24, "cpu")).blueprint
+    stand_in.requests.clear()
+    assert prepare(recipe, RunOptions(2**24, "cpu"), blueprint).blueprint == blueprint
+    assert stand_in.requests[0][0] == f"/api/models/org/toy/revision/{COMMIT}"
 
 
 def test_a_subfolder_and_a_file(stand_in):

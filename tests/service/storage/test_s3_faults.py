@@ -1,6 +1,7 @@
 """Outages, slow links, and what stores say when something is wrong."""
 
 import json
+import threading
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load, save
 
 from ckptforge.publication.audit import audit
-from ckptforge.storage import patience, s3_client
+from ckptforge.storage import Storage, patience, s3_client
 from ckptforge.storage.s3_client import presigned_url
 from ckptforge_workers import convert
 from tests.service.publication.kit import OUT, attempt, model
@@ -63,7 +64,7 @@ def test_parts_are_not_sent_over_and_over_while_the_store_is_away(strict, monkey
 
 def test_an_outage_without_end_fails_at_the_deadline_and_says_so_before(strict, monkeypatch, caplog):
     monkeypatch.setattr(patience, "SECONDS", 0.5)
-    monkeypatch.setattr(patience, "_QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(patience, "_QUIET_SECONDS", -1)
 
     def fail(_):
         raise Refusal(503, "SlowDown")
@@ -96,11 +97,11 @@ def test_a_failed_job_does_not_wait_out_an_outage(strict, tmp_path, monkeypatch)
 
 
 def test_a_part_that_takes_longer_than_any_timeout_is_sent_once(strict, monkeypatch):
-    """Scaled down: the timeout is under a second, and the two parts take over two."""
+    """Scaled down: the timeout is two seconds, and the two parts take five."""
     config = s3_client.Config
-    monkeypatch.setattr(s3_client, "Config", lambda **options: config(**options | {"connect_timeout": 0.75}))
+    monkeypatch.setattr(s3_client, "Config", lambda **options: config(**options | {"connect_timeout": 2}))
     put_source(strict, 15)
-    strict.uplink = 6 * 2**20
+    strict.uplink = 3 * 2**20
     convert({"source": SOURCE, "output": OUT})
     assert strict.received < 15.1 * 2**20
 
@@ -177,3 +178,18 @@ def test_a_login_that_has_lapsed_is_not_blamed_on_the_store(strict, tmp_path, mo
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     with refused("access_denied", "login has expired"):
         convert({"source": SOURCE, "output": OUT})
+
+
+def test_no_request_follows_an_interrupt_that_comes_while_its_thread_starts(strict, monkeypatch):
+    store, start, started, sent = Storage().store(OUT), threading.Thread.start, [], []
+
+    def start_and_interrupt(thread):
+        start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        store.for_each(sent.append, "ab")
+    started[0].join()
+    assert sent == []
