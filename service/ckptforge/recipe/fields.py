@@ -39,7 +39,7 @@ def _dtype_name(value: Any) -> Any:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def _size(value: Any) -> Any:
+def as_bytes(value: Any) -> Any:
     """Bytes from `1000`, `5GB` (decimal) or `5 GiB` (binary). pydantic's ByteSize would take `5,5GB` for 5 bytes."""
     if not isinstance(value, str):
         return not_boolean(value)
@@ -66,6 +66,6 @@ Dtype = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dt
 Size = Annotated[
     int,
     Field(ge=1, le=2**60),
-    BeforeValidator(_size),
+    BeforeValidator(as_bytes),
     WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 1}], "examples": ["5GB"]}),
 ]

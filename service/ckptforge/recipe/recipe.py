@@ -1,7 +1,8 @@
 """A recipe says what to read, what to change and what to write."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -20,7 +21,8 @@ from ckptforge.storage import locations
 
 T = TypeVar("T")
 Check = Literal["finite", "readback", "forward"]
-_LOCATION_FIELDS = ("uri", "adapter_config")
+FieldPath = tuple[str | int, ...]
+LOCATION_FIELDS = ("uri", "adapter_config")
 
 
 class Recipe(Model):
@@ -50,9 +52,10 @@ class Recipe(Model):
 
     def inputs(self) -> list[str]:
         """Every location that the recipe reads."""
-        found: list[str] = []
-        with_each_model([self.source, self.steps], lambda model, _: found.extend(uri for _, uri in _places(model)))
-        return found
+        return list(self.inputs_by_field().values())
+
+    def inputs_by_field(self) -> dict[FieldPath, str]:
+        return dict(chain(_places_within(self.source, ("source",)), _places_within(self.steps, ("steps",))))
 
     @field_validator("version", mode="before")
     @classmethod
@@ -79,7 +82,14 @@ class Recipe(Model):
 
 
 def _places(model: Model) -> list[tuple[str, str]]:
-    return [(key, item) for key, item in model if key in _LOCATION_FIELDS and item]
+    return [(key, item) for key, item in model if key in LOCATION_FIELDS and item]
+
+
+def _places_within(value: object, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
+    if isinstance(value, Model):
+        yield from (((*path, key), uri) for key, uri in _places(value))
+    for key, item in value if isinstance(value, Model) else enumerate(value) if isinstance(value, list) else ():
+        yield from _places_within(item, (*path, key))
 
 
 def with_each_model(value: T, change: Callable[[Model, str], Mapping[str, Any] | None], field: str = "") -> T:

@@ -10,9 +10,7 @@ from ckptforge.schemas.fields import Model, not_boolean
 from ckptforge.schemas.jobs import Device
 
 MetadataKey = Annotated[str, StringConstraints(min_length=1, max_length=64)]
-MetadataValue = (
-    Annotated[str, StringConstraints(max_length=512)] | bool | Annotated[int, Field(ge=-(2**63), lt=2**64)] | float
-)
+MetadataValue = Annotated[str, StringConstraints(max_length=512)] | bool | int | float
 
 
 class JobRequest(Model):

@@ -18,8 +18,8 @@ class Source(Model):
 
     uri: Location
     """A file or a folder: a path, s3:// or hf://."""
-    checkpoint: Count | Literal["latest"] | None = None
-    """In a run folder with several saves, such as checkpoint-N: a step's number, or `latest`."""
+    checkpoint: Count | Literal["latest", "all"] | None = None
+    """In a run folder with several saves, such as checkpoint-N: a step's number, `latest`, or for a batch `all`."""
     tag: Name | None = None
     """The DeepSpeed tag. Default: the one that `latest` names, else the only one."""
     key: Name | None = None

@@ -1,6 +1,7 @@
 """Pydantic's findings, said in the words of the document that the user wrote."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
@@ -30,12 +31,30 @@ class Fault:
 
 
 class InvalidDocument(ConversionError):
-    """An `invalid_recipe` that also says which fields are at fault."""
+    """A refusal that also says which fields are at fault."""
 
-    def __init__(self, faults: list[Fault]) -> None:
-        super().__init__("invalid_recipe", " ".join(map(str, faults[:5])))
-        self.args = (faults,)
+    def __init__(self, faults: list[Fault], code: str = "invalid_recipe") -> None:
+        super().__init__(code, " ".join(map(str, faults[:5])))
+        self.args = (faults, code)
         self.faults = faults
+
+
+@contextmanager
+def within_field(*path: str | int) -> Iterator[None]:
+    """The faults that are found within lie in this field of a larger document."""
+    try:
+        yield
+    except InvalidDocument as error:
+        raise InvalidDocument([Fault(path + fault.path, fault.detail) for fault in error.faults], error.code) from None
+
+
+@contextmanager
+def about_field(*path: str | int) -> Iterator[None]:
+    """Whatever is refused within names this field as its cause."""
+    try:
+        yield
+    except ConversionError as error:
+        raise InvalidDocument([Fault(path, error.message)], error.code) from None
 
 
 def validate(model: type[M], document: Any) -> M:
