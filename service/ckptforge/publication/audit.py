@@ -9,7 +9,7 @@ from ckptforge.publication.target import Target
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.schemas.progress import Progress
 from ckptforge.storage import File, Folder, Storage, locations
-from ckptforge.storage.file_names import manifest_name
+from ckptforge.storage.file_names import is_for_people, manifest_name
 from ckptforge.storage.reading import describe_change
 
 
@@ -23,6 +23,7 @@ class Audit:
     missing: list[str] = field(default_factory=list)
     changed: dict[str, str] = field(default_factory=dict)  # how each differs
     unlisted: list[str] = field(default_factory=list)
+    documents: list[str] = field(default_factory=list)  # not listed either, but read by no loader
 
     @property
     def intact(self) -> bool:
@@ -40,7 +41,9 @@ def audit(location: str, on_progress: Callable[[Progress], None] = lambda _: Non
     else:
         present = dict(_contents(storage.folder(uri), "", names))
     result = Audit(uri, len(names), sum(file.size for file in manifest.files))
-    result.unlisted = sorted(present.keys() - names - {target.manifest_name, target.marker_name})
+    for name in sorted(present.keys() - names - {target.manifest_name, target.marker_name}):
+        inside = storage.store(uri).names_under(f"{uri}/{name[:-1]}") if name.endswith("/") else {locations.name(name)}
+        (result.documents if inside and all(map(is_for_people, inside)) else result.unlisted).append(name)
     done = 0
 
     def count(size: int) -> None:

@@ -10,7 +10,7 @@ from ckptforge.publication.barriers import BARRIER, Age, essential_first, hidden
 from ckptforge.publication.errands import Change, run_errand
 from ckptforge.publication.target import Target
 from ckptforge.schemas.messages import listing
-from ckptforge.storage.file_names import SHARD, in_loading_order, leads_to_weights
+from ckptforge.storage.file_names import SHARD, in_loading_order, is_tagged, leads_to_weights
 from ckptforge.storage.store import Entry, Receipt
 
 
@@ -20,6 +20,7 @@ class Commit(BaseModel):
     replaced: dict[str, str]  # the version of each old file that does not stay
     barriers: dict[str, Receipt] = {}
     behind_barriers: list[str] = []  # the new files that take their places
+    deletes: list[list[str]] = []  # where the output gives way to nothing: its files, stage by stage
 
     @classmethod
     def find(cls, target: Target, attempt: str) -> Self | None:
@@ -29,8 +30,18 @@ class Commit(BaseModel):
     def _switches(self) -> list[str]:
         return in_loading_order(filter(leads_to_weights, self.receipts))
 
+    def drop_changed_uploads(self, target: Target) -> None:
+        """After a crash, a folder may have been copied in part. A rename would take whatever lies there."""
+        for name in self.receipts.keys() - {target.manifest_name} if target.store.commits_by == "rename" else ():
+            if not target.store.holds(target.locate(name), self.receipts[name]):
+                target.store.abort(target.locate(name), self.receipts[name].upload_id)
+
     def carry_out(self, target: Target) -> bool:
         """Every step is safe to repeat, and none lets a loader mix two outputs. False if the old one stays."""
+        if self.deletes:
+            stages = [[Change(name, self.replaced[name]) for name in stage] for stage in self.deletes]
+            run_errand(target, self.attempt, stages)
+            return True
         ahead = sorted(self.receipts.keys() - {*self._switches, target.manifest_name})
         for names in (ahead, *essential_first(self.barriers), *([name] for name in self._switches)):
             lost = self._show(target, names)
@@ -44,8 +55,10 @@ class Commit(BaseModel):
         # An old file that loaders prefer to the new one is the switch itself.
         removals = [[Change(name, self.replaced[name])] for name in reversed(in_loading_order(obsolete - shards))]
         self._lift_barriers(target, "new", removals)
-        # These need no errand: in the place of an output, shards get names that none has had.
-        target.store.for_each(lambda name: target.store.delete(target.locate(name), self.replaced[name]), shards)
+        # No later output takes a tagged name. It takes a plain one if this output has been deleted by then.
+        tagged = set(filter(is_tagged, shards))
+        run_errand(target, self.attempt, [[Change(name, self.replaced[name]) for name in shards - tagged]])
+        target.store.for_each(lambda name: target.store.delete(target.locate(name), self.replaced[name]), tagged)
         if lost := self._show(target, [target.manifest_name]):
             raise _unfinishable(target, lost)
         return True
@@ -95,7 +108,8 @@ class Commit(BaseModel):
         stages = [[changes[name] for name in names] for names in reversed(essential_first(changes))]
         run_errand(target, self.attempt, [*first, *stages])
         if left := self._standing(target, standing):
-            raise ConversionError("storage_error", f"The store dropped the upload of {listing(left)} to {target.uri}.")
+            message = f"The store dropped the upload of {listing(left)} to {target.uri}. Convert again."
+            raise ConversionError("storage_error", message)
 
     def _turn_back(self, target: Target, lost: list[str], ahead: list[str]) -> None:
         store = target.store

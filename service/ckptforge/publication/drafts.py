@@ -8,6 +8,7 @@ from ckptforge.publication.barriers import BARRIER, Age, hidden_name, needing_ba
 from ckptforge.publication.commit import Commit
 from ckptforge.publication.earlier import Found
 from ckptforge.publication.marker import Marker
+from ckptforge.publication.shelf import Slot
 from ckptforge.publication.target import Target
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.storage.file_names import leads_to_weights
@@ -22,25 +23,35 @@ class Drafts:
         self._hidden: dict[str, str] = {}  # the files that are written under a hidden name first
         self._held_back: list[str] = []  # those of them that get no upload under their own
         self._uses_barriers = False
+        self.checks_hidden_copies = False  # an open upload in a bucket cannot be read
 
     @property
     def uploads(self) -> dict[str, Upload]:
-        return {name: self._opened[self._hidden.get(name, name)] for name in self._sizes}
+        places = {name: self._hidden.get(name, name) for name in self._sizes}
+        return {name: self._opened[place] for name, place in places.items() if place in self._opened}
 
     def begin(self, name: str, size: int = 0, purpose: str = "") -> None:
         upload = self._target.store.begin(self._target.locate(name), size, self._marker.attempt + purpose, self.memory)
         self._opened[name], self._marker.upload_ids[name] = upload, upload.id
 
-    def begin_files(self, *, replaces: bool, will_verify: bool) -> None:
+    def begin_files(self, *, replaces: bool, will_verify: bool, shelved: Collection[str]) -> None:
         target, sizes = self._target, self._sizes
         self._uses_barriers = replaces and any(map(leads_to_weights, sizes))
         self._held_back = side_files(sizes) if self._uses_barriers else []
-        # An open upload in a bucket cannot be read, so a hidden copy is checked.
-        hidden = sizes if will_verify and target.store.commits_by != "rename" else self._held_back
+        self.checks_hidden_copies = will_verify and target.store.commits_by != "rename"
+        hidden = sizes.keys() - shelved if self.checks_hidden_copies else self._held_back
         self._hidden = {name: self._hidden_name("new", name) for name in hidden}
-        wanted = {name: size for name, size in sizes.items() if name not in self._held_back}
+        elsewhere = {*self._held_back, *(() if self.checks_hidden_copies else shelved)}
+        wanted = {name: size for name, size in sizes.items() if name not in elsewhere}
         wanted |= {target.manifest_name: 0} | {self._hidden[name]: sizes[name] for name in hidden}
         target.store.for_each(lambda name: self.begin(name, wanted[name]), wanted)
+
+    def take_in(self, slots: Mapping[str, Slot]) -> None:
+        """The shards from the shelf, once all are stored."""
+        for name, slot in slots.items():
+            self._opened[slot.name] = slot.join(self._target, self._sizes[name], self.memory)
+            if slot.name != name:
+                self._hidden[name] = slot.name
 
     def verified(
         self, stored: Mapping[str, Receipt], verify: Callable[[Mapping[str, str]], None]
@@ -105,7 +116,8 @@ class Drafts:
         self._target.sync([hidden])
 
     def _lost(self, name: str) -> ConversionError:
-        return ConversionError("storage_error", f"{self._target.locate(name)} was removed, or its upload dropped.")
+        message = f"{self._target.locate(name)} was removed, or its upload dropped. Convert again."
+        return ConversionError("storage_error", message)
 
     def stop(self) -> None:
         for upload in self._opened.values():

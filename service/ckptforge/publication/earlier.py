@@ -42,13 +42,13 @@ class EarlierOutput:
         if foreign := sorted(in_the_way.difference(earlier_names)):
             message = f"{target.uri} holds {listing(foreign)}, which the earlier output did not write."
             raise ConversionError("output_exists", f"{message} Move that away, or choose a new location.")
-        entries = target.store.for_each(lambda file: self._as_written(file, earlier), earlier.files)
+        entries = target.reader.for_each(lambda file: self._as_written(file, earlier), earlier.files)
         found = {name: entry.version for name, entry in zip(earlier_names, entries, strict=True) if entry}
         return Found(found | {target.manifest_name: record.version}, earlier)
 
     def _as_written(self, file: WrittenFile, earlier: Manifest) -> Entry | None:
         """A file without its stamp may only have been copied, so it is read and hashed. None if it is gone."""
-        store, uri = self._target.store, self._target.locate(file.name)
+        store, uri = self._target.reader, self._target.locate(file.name)
         entry = store.stamped(uri, earlier.stamps[file.name]) if file.name in earlier.stamps else None
         if entry and entry.size == file.size:
             return entry
@@ -62,7 +62,7 @@ class EarlierOutput:
 
     def _present_beside(self) -> set[str]:
         target, name = self._target, str(self._target.single_file)
-        if target.store.children(target.uri):
+        if target.reader.children(target.uri):
             raise ConversionError("output_exists", f"{target.uri} is a folder. Choose another file name.")
         neighbours = target.file_names()
         if name not in neighbours and (hidden := [other for other in neighbours if hides(name, other)]):
@@ -71,7 +71,7 @@ class EarlierOutput:
         return {name, target.manifest_name}.intersection(neighbours)
 
     def _present_inside(self) -> set[str]:
-        target, store = self._target, self._target.store
+        target, store = self._target, self._target.reader
         found = store.children(target.uri)
         if found is None:
             if store.stat(target.uri):

@@ -9,6 +9,7 @@ So either the changes are never made, or the later writer knows of them. It abor
 name that may still be deleted.
 """
 
+import math
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
@@ -51,12 +52,13 @@ class Errand(Authored):
             return
         message = f"{self.author} was deleting {listing(wanted)} in {target.folder}, and that may still take effect."
         if self.ended:
-            advice = f"Convert again in {target.store.request_lifetime // 60} minutes, or to a new location."
+            minutes = math.ceil((self.ended + target.store.request_lifetime - time.time()) / 60)
+            advice = f"Convert again in {f'{minutes} minutes' if minutes > 1 else 'a minute'}, or to a new location."
         else:
             advice = (
                 f"Convert to a new location, or make sure that the process has ended and delete {self._uri(target)}."
             )
-        raise ConversionError("output_exists", f"{message} {advice}")
+        raise ConversionError("output_exists", f"{message} {advice}", retryable=self.ended is None)
 
     def call_off(self, target: Target) -> None:
         """The record stays for as long as a delete may come."""

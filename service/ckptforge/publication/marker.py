@@ -1,6 +1,6 @@
 """The in-progress marker: who is writing an output, and all that another process needs to clean up after them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from ckptforge.publication.author import Authored
 from ckptforge.publication.records import attempts_with
+from ckptforge.publication.shelf import Shelf
 from ckptforge.publication.target import Target
 
 
@@ -27,6 +28,10 @@ class Marker(Authored):
     claim: int
     names: list[str] = Field(default_factory=list)  # of every upload that it may open outside its hidden folder
     upload_ids: dict[str, str] = Field(default_factory=dict)
+    new_folders: int = 0  # how many were made for it: the output's own, and those above
+    shelf: Shelf | None = None
+    paused: bool = False  # its writer has stopped in good order, and left the shelf for another run
+    deletes: bool = False  # it writes no output, but removes the one that is there
     # Only in a marker of the first release, which had no commit record.
     replaced: list[str] = Field(default_factory=list, exclude=True)
     committing: bool = Field(False, exclude=True)
@@ -42,6 +47,12 @@ class Marker(Authored):
         markers = (target.read_record(name, cls) for name in names)
         return list({marker.attempt: marker for marker in markers if marker}.values())
 
+    @classmethod
+    def latest_with_shelf(cls, markers: Iterable[Self]) -> Self | None:
+        """Among those that have stored their writer record."""
+        shelved = (marker for marker in markers if marker.shelf and marker.upload_ids)
+        return max(shelved, key=lambda marker: (marker.claim, marker.process_started), default=None)
+
     def show(self, target: Target) -> bool:
         """False if another's marker is there."""
         target.store.put(target.locate(target.marker_name), self.model_dump_json().encode(), only_new=True)
@@ -50,6 +61,11 @@ class Marker(Authored):
     def is_shown(self, target: Target) -> bool:
         shown = target.read_record(target.marker_name, Marker)
         return shown is not None and shown.attempt == self.attempt
+
+    def hide(self, target: Target) -> None:
+        shown = target.store.stat(target.locate(target.marker_name))
+        if shown and self.is_shown(target):
+            target.store.delete(shown.uri, shown.version)
 
     def store(self, target: Target) -> None:
         target.store.put(target.locate(target.record(self.attempt, "writer")), self.model_dump_json().encode())

@@ -11,17 +11,21 @@ from ckptforge.storage import copies, locations
 _LOCATION_KEYS = ("uri", "adapter_config", "checkpoint", "adapter", "base_model")
 
 
-def without_private_paths(manifest: Manifest) -> Manifest:
+def without_private_paths(manifest: Manifest, *, buckets_too: bool = False) -> Manifest:
     """Each local path and temporary copy is cut down to its last name, also where a warning or a step quotes it."""
+
+    def is_private(location: str) -> bool:
+        return _is_private(location) or (buckets_too and location.startswith("s3://"))
+
     document = manifest.model_dump(mode="json")
-    named = set(filter(_is_private, _locations([document["recipe"], document["lineage"], document["training"]])))
+    named = set(filter(is_private, _locations([document["recipe"], document["lineage"], document["training"]])))
     beside = {
         file.uri
         for file in manifest.sources
-        if _is_private(file.uri) and not any(locations.is_within(file.uri, place) for place in named)
+        if is_private(file.uri) and not any(locations.is_within(file.uri, place) for place in named)
     }
     private = named | beside
-    private |= {above for place in private if (above := locations.parent(place)) and _is_private(above)}
+    private |= {above for place in private if (above := locations.parent(place)) and is_private(above)}
     if not private:
         return manifest
     longest_first = "|".join(map(re.escape, sorted(private, key=len, reverse=True)))

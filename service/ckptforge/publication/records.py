@@ -26,5 +26,5 @@ def require_no_commit(folder: Folder, manifest_name: str) -> None:
     committing = attempts_with("commit", manifest_name, folder.file_names)
     file = folder.file(manifest_name) if committing else None
     if file and committing != [Manifest.parse(file.read_all(), file.uri).attempt]:
-        message = f"The output in {folder.uri} is being replaced, or its writer died while it was."
+        message = f"The output in {folder.uri} is being replaced or deleted, or its writer died while it was."
         raise ConversionError("incomplete_checkpoint", f"{message} Wait for that conversion, or run it again.")

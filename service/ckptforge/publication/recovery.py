@@ -2,22 +2,46 @@
 
 from pathlib import PurePosixPath
 
+from ckptforge.errors import ConversionError
 from ckptforge.publication.barriers import hidden_folder
 from ckptforge.publication.commit import Commit
 from ckptforge.publication.errands import Errand
+from ckptforge.publication.hub_commits import call_off
 from ckptforge.publication.marker import Fence, Marker
 from ckptforge.publication.target import Target
 from ckptforge.schemas.manifest import Manifest
-from ckptforge.storage.folder import staged_path
+from ckptforge.storage.folder import is_draft, staged_path
 from ckptforge.storage.store import Receipt
 
 
-def recover(target: Target, fence: Fence) -> Manifest | None:
-    """Clean up after a job's earlier attempts, dead or only stale. Returns the manifest if one of them finished."""
-    for marker in Marker.find_all(target):
-        if marker.yields_to(fence):
+def recover(target: Target, fence: Fence, *, sparing: bool = False, in_doubt: bool = False) -> Manifest | None:
+    """Clean up after a job's earlier attempts, dead or only stale. Returns the manifest if one of them finished.
+
+    `sparing` is for a job that goes on: an attempt with a shelf is only stopped, and the next takes over from it.
+    `in_doubt` says that one fell silent with leave to publish, of which the Hub has no record.
+    """
+    if in_doubt and (branch := target.branch()):
+        return call_off(target, branch, lambda manifest: manifest.job_id == fence.job_id)
+    _remove_drafts(target, present := target.file_names())
+    for marker in Marker.find_all(target, present):
+        if marker.yields_to(fence) and not (sparing and marker.shelf and not stop(target, marker)):
             settle(target, marker)
     return published(target, fence.job_id)
+
+
+def discard(target: Target, *, force: bool) -> bool:
+    """Settle every attempt whose writer is known to have stopped. False if there was none."""
+    markers = Marker.find_all(target)
+    for marker in markers:
+        alive = marker.author_is_alive()
+        if marker.paused or (alive is False and not marker.job_id) or (force and not alive):
+            continue
+        advice = "Cancel it" if marker.job_id else "Stop it first" if alive else "If it has died, use --force"
+        writer = "A job" if marker.job_id else marker.author
+        raise ConversionError("output_exists", f"{writer} is writing {target.uri}. {advice}.")
+    for marker in markers:
+        settle(target, marker)
+    return bool(markers)
 
 
 def published(target: Target, job_id: str | None) -> Manifest | None:
@@ -25,40 +49,67 @@ def published(target: Target, job_id: str | None) -> Manifest | None:
     return manifest if manifest and manifest.job_id == job_id else None
 
 
-def settle(target: Target, marker: Marker) -> None:
-    """Leave the old output or the new one, and make sure that the marker's writer can change nothing more."""
+def stop(target: Target, marker: Marker) -> Commit | None:
+    """Make sure that the marker's writer decides on nothing more. Returns its commit, if it has decided already."""
     record = target.record(marker.attempt, "commit")
     if record in marker.upload_ids:
         # The store decides between this abort and the writer's completion. After it, the answer cannot change.
         target.store.abort(target.locate(record), marker.upload_ids[record])
-    if commit := Commit.find(target, marker.attempt):
+    return Commit.find(target, marker.attempt)
+
+
+def settle(target: Target, marker: Marker) -> None:
+    """Leave the old output or the new one, and make sure that the marker's writer can change nothing more."""
+    if commit := stop(target, marker):
+        commit.drop_changed_uploads(target)
         commit.carry_out(target)
     elif marker.committing:
         _settle_first_release(target, marker)
     _abort_uploads(target, marker)
     clear_away(target, marker)
+    for folder in PurePosixPath(target.locate(target.marker_name)).parents[: marker.new_folders]:
+        target.store.remove_if_empty(str(folder))
 
 
-def clear_away(target: Target, marker: Marker) -> None:
+def clear_away(target: Target, marker: Marker, *, is_published: bool = False) -> None:
     """Remove an attempt's own files, once none of its uploads is wanted."""
     store = target.store
-    store.delete(target.locate(target.record(marker.attempt, "commit")))
+    record = target.locate(target.record(marker.attempt, "commit"))
+    store.delete(record)
+    is_shelf_shared = _clear_shelf(target, marker, is_published)
     listed = {target.locate(name) for name in marker.names}
     unrecorded = [upload for upload in store.open_uploads(target.folder) if upload[0] in listed]
     # In this order: an attempt stores its writer record before it opens an upload under a name that others use.
-    present = target.file_names()
-    if unrecorded and not marker.rivals(target, present):
-        store.for_each(lambda upload: store.abort(*upload), unrecorded)
+    _remove_drafts(target, present := target.file_names())
+    if marker.rivals(target, present):
+        unrecorded = [upload for upload in unrecorded if upload[0] == record]
+    store.for_each(lambda upload: store.abort(*upload), unrecorded)
     for errand in Errand.find_all(target, present):
         if errand.commit == marker.attempt:
             errand.call_off(target)
     store.delete_tree(target.locate(hidden_folder(marker.attempt)))
-    for folder in {str(PurePosixPath(name).parent) for name in marker.names if "/" in name}:
-        store.remove_if_empty(target.locate(folder))
-    shown = store.stat(target.locate(target.marker_name))
-    if shown and marker.is_shown(target):
-        store.delete(shown.uri, shown.version)
+    for folder in sorted({folder for name in marker.names for folder in PurePosixPath(name).parents[:-1]})[::-1]:
+        store.remove_if_empty(target.locate(str(folder)))
+    marker.hide(target)
     store.delete(target.locate(target.record(marker.attempt, "writer")))
+    if is_shelf_shared:  # the other marker may have been cleared at the same time, and have spared it for this one
+        _clear_shelf(target, marker, is_published)
+
+
+def _remove_drafts(target: Target, present: list[str]) -> None:
+    """A process that was killed while it stored a record leaves one, and nothing lists it."""
+    for name in filter(is_draft, present):
+        target.store.delete(target.locate(name))
+
+
+def _clear_shelf(target: Target, marker: Marker, is_published: bool) -> bool:
+    """True if it stays for another marker."""
+    if marker.shelf is None:
+        return False
+    shelves = (other.shelf for other in Marker.find_all(target) if other.attempt != marker.attempt)
+    others = [shelf for shelf in shelves if shelf and shelf.id == marker.shelf.id]
+    marker.shelf.clear(target, others, is_published=is_published)
+    return bool(others)
 
 
 def _abort_uploads(target: Target, marker: Marker) -> None:

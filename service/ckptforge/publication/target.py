@@ -1,8 +1,9 @@
 """Where an output's files go."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,9 +12,13 @@ from ckptforge.publication.records import Record, record_name
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.storage import File, Storage, locations
 from ckptforge.storage.file_names import manifest_name, marker_name, single_file_of
-from ckptforge.storage.store import Entry, WritableStore
+from ckptforge.storage.store import Entry, Store, WritableStore
+
+if TYPE_CHECKING:
+    from ckptforge.storage.hub_branch import Branch
 
 M = TypeVar("M", bound=BaseModel)
+_MOST_READS = 10  # of a record that is replaced between the look at it and the read
 
 
 @dataclass(frozen=True)
@@ -43,26 +48,37 @@ class Target:
         return record_name(self.manifest_name, attempt, kind)
 
     @property
+    def reader(self) -> Store:
+        """Also for a place that takes no uploads one by one."""
+        return self.storage.output_store(self.uri)
+
+    @property
     def store(self) -> WritableStore:
         return self.storage.writable_store(self.uri)
 
+    def branch(self) -> "Branch | None":
+        return self.reader.branch(self.uri)
+
     def locate(self, name: str) -> str:
         """Names also come from old manifests and markers, which anyone may have edited."""
-        if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
+        if {"", ".", ".."} & set(re.split(r"[/\\]", name)) or "\0" in name:
             raise ConversionError("corrupt_checkpoint", f"A record in {self.folder} names a file outside it: {name!r}.")
         uri = locations.join(self.folder, name)
-        self.storage.writable_store(uri)
+        self.storage.output_store(uri)
         return uri
 
     def file_names(self) -> list[str]:
-        listing = self.store.children(self.folder)
+        listing = self.reader.children(self.folder)
         return list(listing.files) if listing else []
 
     def read_entry(self, name: str) -> tuple[Entry, bytes] | None:
-        while entry := self.store.stat(self.locate(name)):
+        uri = self.locate(name)
+        for _ in range(_MOST_READS):
+            if (entry := self.reader.stat(uri)) is None:
+                return None
             with tolerating("source_changed"):
-                return entry, File(entry, self.store, Storage()).read_all()
-        return None
+                return entry, File(entry, self.reader, Storage()).read_all()
+        raise ConversionError("storage_error", f"Could not read {uri}: the store keeps serving another version of it.")
 
     def read(self, name: str) -> bytes | None:
         found = self.read_entry(name)

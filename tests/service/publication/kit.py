@@ -10,9 +10,9 @@ from ckptforge import Recipe
 from ckptforge.publication.audit import audit
 from ckptforge.publication.barriers import BARRIER
 from ckptforge.publication.marker import Fence
-from ckptforge_workers.engine import conversion
 from ckptforge_workers.engine.conversion import RunOptions
 from tests.support.checks import save_model
+from tests.support.crew import convert_unshared
 
 OUT = "s3://models/out"
 LAYOUTS = {"one file": {}, "shards": {"max_shard_size": 64}, "torch": {"format": "torch"}}
@@ -36,7 +36,7 @@ def with_modules(folder, *modules):
 
 def attempt(source, uri=OUT, fence=None, verify=(), **output):
     recipe = {"source": source, "output": {"uri": uri, "if_exists": "replace", **output}, "verify": list(verify)}
-    return conversion.convert(Recipe.parse(recipe), RunOptions(2**24, "cpu", fence=fence or Fence()))
+    return convert_unshared(Recipe.parse(recipe), RunOptions(2**24, "cpu", fence=fence or Fence()))
 
 
 def weight_files(files, prefers_index=False, stem="model"):

@@ -1,8 +1,9 @@
 """A `replace` in a bucket, with a fault before and after each of its requests in turn."""
 
 import signal
+import sys
 import threading
-import time
+import traceback
 from itertools import count
 
 import pytest
@@ -14,6 +15,7 @@ from ckptforge.publication.recovery import recover
 from ckptforge.publication.target import Target
 from ckptforge.storage import Storage
 from tests.service.publication.kit import LAYOUTS, OUT, assert_is_all, assert_unmixed, attempt, model, weight_files
+from tests.support.servers import wait_until
 from tests.support.strict_s3 import Refusal
 
 DIFFUSERS = {"_diffusers_version": "0.35.0", "_class_name": "UNet2DModel"}
@@ -22,7 +24,7 @@ DIFFUSERS = {"_diffusers_version": "0.35.0", "_class_name": "UNet2DModel"}
 class Replacing:
     def __init__(self, store, folder, old, new, verify=(), config=None):
         self.store, self._source = store, model(folder / "new", 2, config)
-        self._options, self._drops_a_name = LAYOUTS[new] | {"verify": verify}, old != new
+        self._options, self._drops_a_name = LAYOUTS[new] | {"verify": verify}, old != new or old == "shards"
         attempt(model(folder / "old", 1, config), fence=Fence("old", 1), **LAYOUTS[old])
         self.start, self.old = store.snapshot(), store.contents("out")
         self.states, self.requests, self._audited = [], [], []
@@ -87,8 +89,15 @@ def fail():
 
 
 def press_ctrl_c():
-    time.sleep(0.005)  # as a network would, so that a thread which has only handed the request over gets to wait for it
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    """While the main thread waits for the request. A pool loses track of a thread whose start is interrupted."""
+    main = threading.main_thread().ident
+
+    def is_waiting():
+        calls = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._current_frames()[main])]
+        return calls[0] == "wait" and "start" not in calls
+
+    wait_until(lambda: threading.get_ident() == main or is_waiting(), "the main thread to wait")
+    signal.pthread_kill(main, signal.SIGINT)
 
 
 @pytest.mark.parametrize("fault", [fail, press_ctrl_c])
