@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Table, create_engine, event, exc, make_url, text
+from sqlalchemy import Connection, Engine, Executable, Table, create_engine, event, exc, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ckptforge.errors import ConversionError
@@ -40,6 +40,11 @@ class Transaction:
     def execute(self, statement: Any, rows: list[dict[str, Any]] | None = None) -> Any:
         return self.connection.execute(statement, rows)
 
+    def take_turn(self, lock: int) -> None:
+        """Until this transaction ends, others that ask for this lock wait. SQLite's writers always do."""
+        if self.connection.dialect.name == "postgresql":
+            self.execute(text(f"SELECT pg_advisory_xact_lock({lock})"))
+
     def upsert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         return sqlite.insert(table) if self.connection.dialect.name == "sqlite" else postgresql.insert(table)
 
@@ -66,6 +71,11 @@ class Database:
         for action in transaction.after_commit:
             action()
 
+    def finds(self, glance: Executable) -> bool:
+        """For chores that mostly have nothing to do. A query that is built once and needs no clock costs far less."""
+        with self.reading() as transaction:
+            return bool(transaction.execute(glance).scalar_one())
+
     def migrate(self) -> None:
         """Bring the tables up to date. Processes that start together take turns."""
         try:
@@ -83,7 +93,7 @@ class Database:
         with self.writing() as transaction:
             if self.engine.dialect.name == "postgresql":
                 transaction.execute(text("SET LOCAL idle_in_transaction_session_timeout = '10min'"))
-                transaction.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            transaction.take_turn(_MIGRATION_LOCK)
             setup.attributes["connection"] = transaction.connection
             try:
                 command.upgrade(setup, "head")

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, exists, select, update
 
 from ckptforge.ledger.database import Database
 from ckptforge.ledger.records import add_event, add_to_totals, as_job, find
 from ckptforge.ledger.tables import jobs, outbox
 from ckptforge.schemas.jobs import Job
+
+_ANY_WAITING = select(exists().select_from(outbox))
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Deliveries:
 
     def take_due(self, most: int, hold_seconds: float) -> list[Delivery]:
         """Each is kept from other senders for a while, and comes up again if this one dies."""
+        if not self._database.finds(_ANY_WAITING):
+            return []
         with self._database.reading() as transaction:
             due = select(outbox).where(outbox.c.due_at <= transaction.now).order_by(outbox.c.due_at).limit(most)
             if transaction.execute(due).first() is None:
@@ -33,7 +37,7 @@ class Deliveries:
                 held = {"tries": entry.tries + 1, "due_at": transaction.now + hold_seconds}
                 transaction.execute(update(outbox).where(outbox.c.job == entry.job).values(held))
                 row = transaction.execute(select(jobs).where(jobs.c.serial == entry.job)).one()
-                taken.append(Delivery(as_job(row), row.request["webhook_url"], entry.tries + 1))
+                taken.append(Delivery(as_job(row, row.result), row.request["webhook_url"], entry.tries + 1))
         return taken
 
     def record(self, delivery: Delivery, outcome: str, message: str, again_in: float | None) -> None:

@@ -4,15 +4,19 @@ import random
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, and_, exc, select
+from sqlalchemy import ColumnElement, and_, exc, select, update
 
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.database import Database, Transaction
-from ckptforge.ledger.records import JobRow, add_event, add_to_totals, change, end, find
-from ckptforge.ledger.tables import jobs
+from ckptforge.ledger.progress import reported
+from ckptforge.ledger.records import add_event, add_to_totals, change, end, find, key_of
+from ckptforge.ledger.spreads import coordinator, spread_of, stored_bytes, tally
+from ckptforge.ledger.tables import JobRow, jobs, spreads
+from ckptforge.ledger.turns import next_in_turn
 from ckptforge.ledger.workers import OUTPUT_IS_BUSY, Identity, can_start
 from ckptforge.schemas.messages import format_size
 from ckptforge.schemas.progress import Progress
+from ckptforge.storage.roots import NamedKey
 
 Standing = Literal["held", "canceled", "lost"]
 COMMIT_PHASES = ("verifying", "publishing")
@@ -29,6 +33,15 @@ class Lease:
     timeout_seconds: float
     was_committing: bool  # of the holder that it was taken from
     spent_copy: str | None = None  # the temporary copy of a job that has ended, and will not need it again
+    key: NamedKey | None = None  # whose roots bind all that is done for the job
+    shift: str | None = None  # of a helper, which writes shards of a job that another holds
+
+    @property
+    def writer(self) -> str:
+        return self.shift or coordinator(self.claim)
+
+    def holds(self, row: JobRow) -> bool:
+        return bool(row.status == "running" and row.claim == self.claim)
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,7 @@ class Ending:
     result: dict[str, Any] | None = None
     error: ConversionError | None = None
     unclean: bool = False  # the store could not be reached to remove what the attempt left
+    spared: bool = False  # its shards were left in the store, for the next attempt
 
 
 class Leases:
@@ -46,14 +60,15 @@ class Leases:
         self._max_attempts, self._retry_seconds = max_attempts, retry_seconds
 
     def claim(self, worker: Identity) -> Lease | None:
-        """The oldest job that this worker can start."""
+        """The next job that this worker can start."""
         try:
             with self._database.writing() as transaction:
-                row = _first(transaction, and_(can_start(transaction.now), jobs.c.device.in_(worker.takes)))
+                row = next_in_turn(transaction, and_(can_start(transaction.now), jobs.c.device.in_(worker.takes)))
                 if row is None:
                     return None
-                fresh = {"status": "running", "phase": "starting", "bytes_done": 0, "attempt": row.attempt + 1}
-                change(transaction, row, **fresh, worker=worker.id, started_at=row.started_at or transaction.now)
+                now = transaction.now
+                fresh = {"status": "running", "phase": "starting", "attempt": row.attempt + 1, "worker": worker.id}
+                change(transaction, row, **fresh, started_at=row.started_at or now, heard_at=now)
                 add_event(transaction, row, "started", f"Attempt {row.attempt + 1}, on {worker.id} ({worker.device}).")
                 return self._take(transaction, row)
         except exc.IntegrityError:  # another worker has just started a job with the same output
@@ -71,19 +86,34 @@ class Leases:
 
     def _take(self, transaction: Transaction, row: JobRow) -> Lease:
         change(transaction, row, claim=row.claim + 1, due_at=transaction.now + self._lease_seconds)
-        return _lease(row, row.claim + 1)
+        return lease_on(row, row.claim + 1)
 
     def renew(self, lease: Lease, progress: Progress | None = None) -> Standing:
         with self._database.writing() as transaction:
             row = _held(transaction, lease)
             if row is None:
                 return "lost"
-            reported = progress._asdict() if progress else {}
-            change(transaction, row, due_at=transaction.now + self._lease_seconds, **reported)
+            times = {"due_at": transaction.now + self._lease_seconds, "heard_at": transaction.now}
+            change(transaction, row, **times, **(reported(transaction, row, progress) if progress else {}))
             if progress and progress.phase != row.phase:
                 size = f" {format_size(progress.bytes_total)}" if progress.phase == "writing" else ""
                 add_event(transaction, row, "phase", f"{progress.phase.capitalize()}{size}.")
             return "canceled" if row.cancel_requested else "held"
+
+    def will_resume(self, lease: Lease, ending: Ending) -> bool:
+        """Whether the job is shared out and goes on after this ending, so that its shards are still wanted."""
+        with self._database.reading() as transaction:
+            row = find(transaction, lease.job_id)
+            if spread_of(transaction, row) is None:
+                return False
+            if not lease.holds(row):
+                return True
+            return not row.cancel_requested and (
+                ending.error is None or self._gets_retry(transaction, row, ending.error)
+            )
+
+    def _gets_retry(self, transaction: Transaction, row: JobRow, error: ConversionError) -> bool:
+        return error.retryable and _counted_attempts(transaction, row) < self._max_attempts
 
     def release(self, lease: Lease, ending: Ending) -> Lease | None:
         """End the job, or queue it again. Safe to repeat. Gives a lease to clean up with, if a copy is now spent."""
@@ -91,8 +121,10 @@ class Leases:
             row, error = _held(transaction, lease), ending.error
             if row is None:
                 return None
-            change(transaction, row, clean_at=transaction.now if ending.unclean else None)
+            change(transaction, row, clean_at=transaction.now if ending.unclean or ending.spared else None)
             if ending.result is not None:
+                if shared := tally(transaction, row):
+                    change(transaction, row, workers=shared.workers)
                 done = "Planned." if lease.dry_run else f"Wrote {lease.recipe['output']['uri']}."
                 end(transaction, row, "succeeded", done, result=ending.result)
             elif row.cancel_requested:
@@ -100,14 +132,17 @@ class Leases:
             elif error is None:
                 _requeue(transaction, row, 0, attempt=row.attempt - 1)
                 add_event(transaction, row, "handed_back", f"{row.worker} is stopping. This attempt does not count.")
-            elif error.retryable and row.attempt < self._max_attempts:
-                delay = min(_LONGEST_BACKOFF, self._retry_seconds * 2 ** (row.attempt - 1)) * random.uniform(0.75, 1.25)
+            elif self._gets_retry(transaction, row, error):
+                counted = _counted_attempts(transaction, row)
+                _record_headway(transaction, row, forgiven=row.attempt - counted)
+                backoff = self._retry_seconds * 2 ** max(0, counted - 1)
+                delay = min(_LONGEST_BACKOFF, backoff) * random.uniform(0.75, 1.25)
                 _requeue(transaction, row, delay)
                 add_event(transaction, row, "retrying", f"{error.code}: {error} Trying again in {delay:.0f} s.")
                 add_to_totals(transaction, {("retries", error.code): 1})
             else:
                 end(transaction, row, "failed", f"{error.code}: {error}", error=error)
-            ended = _lease(find(transaction, lease.job_id), lease.claim)
+            ended = lease_on(find(transaction, lease.job_id), lease.claim)
             if not ended.spent_copy:
                 return None
             # The caller goes first: it is sure to see the copy's disk, and the API may not.
@@ -123,7 +158,7 @@ class Leases:
             return None
         with self._database.writing() as transaction:
             change(transaction, row, clean_at=transaction.now + _CLEAN_AGAIN_SECONDS)
-        return _lease(row, row.claim)
+        return lease_on(row, row.claim)
 
     def mark_clean(self, lease: Lease, warning: str | None = None) -> None:
         with self._database.writing() as transaction:
@@ -139,18 +174,31 @@ def _first(transaction: Transaction, condition: ColumnElement[bool]) -> JobRow:
 
 
 def _held(transaction: Transaction, lease: Lease) -> JobRow:
-    mine = and_(jobs.c.id == lease.job_id, jobs.c.claim == lease.claim, jobs.c.status == "running")
-    return transaction.execute(select(jobs).where(mine).with_for_update()).first()
+    row = transaction.execute(select(jobs).where(jobs.c.id == lease.job_id).with_for_update()).first()
+    return row if row and lease.holds(row) else None
 
 
-def _lease(row: JobRow, claim: int) -> Lease:
+def _counted_attempts(transaction: Transaction, row: JobRow) -> int:
+    """One that has stored more than any before it does not count, or a job on spot machines might never finish."""
+    spread = spread_of(transaction, row)
+    return int(row.attempt - (spread.forgiven + (stored_bytes(transaction, row) > spread.most_stored) if spread else 0))
+
+
+def _record_headway(transaction: Transaction, row: JobRow, forgiven: int) -> None:
+    stored = stored_bytes(transaction, row)
+    higher = update(spreads).where(spreads.c.job == row.serial, spreads.c.most_stored < stored)
+    transaction.execute(higher.values(most_stored=stored, forgiven=forgiven))
+
+
+def lease_on(row: JobRow, claim: int) -> Lease:
     dry_run = row.request.get("dry_run", False)
     is_spent = row.status == "succeeded" or (row.error or {}).get("code") == "superseded"
     spent_copy = row.request.get("temporary_copy") if is_spent else None
-    return Lease(row.id, claim, row.recipe, dry_run, row.timeout_seconds, row.phase in COMMIT_PHASES, spent_copy)
+    was_committing = row.phase in COMMIT_PHASES
+    return Lease(row.id, claim, row.recipe, dry_run, row.timeout_seconds, was_committing, spent_copy, key_of(row))
 
 
 def _requeue(transaction: Transaction, row: JobRow, delay: float, **values: object) -> None:
-    waiting = {"status": "queued", "phase": None, "worker": None, "bytes_done": 0, "due_at": transaction.now + delay}
+    waiting = {"status": "queued", "phase": None, "worker": None, "due_at": transaction.now + delay}
     # A new claim number, so that a repeated release by the last holder finds nothing of its own.
-    change(transaction, row, **waiting, claim=row.claim + 1, **values)
+    change(transaction, row, **waiting, bytes_done=stored_bytes(transaction, row), claim=row.claim + 1, **values)

@@ -4,11 +4,15 @@ from uuid import uuid4
 
 from sqlalchemy import delete, exists, func, insert, select
 
+from ckptforge.ledger.batches import Batches, prune_batches
 from ckptforge.ledger.database import Database
 from ckptforge.ledger.deliveries import Deliveries
+from ckptforge.ledger.helpers import Helpers
 from ckptforge.ledger.leases import Leases
 from ckptforge.ledger.requests import Requests
-from ckptforge.ledger.tables import jobs, outbox, totals, workers
+from ckptforge.ledger.search import Search
+from ckptforge.ledger.search_index import forget
+from ckptforge.ledger.tables import jobs, outbox, secrets, totals, workers
 from ckptforge.ledger.workers import LiveWorkers
 from ckptforge.settings import Settings
 
@@ -20,7 +24,10 @@ class Ledger:
     def __init__(self, settings: Settings) -> None:
         self.database = database = Database(settings.database)
         self.requests = Requests(database, settings.max_queued)
+        self.batches = Batches(database, self.requests)
+        self.search = Search(database)
         self.leases = Leases(database, settings.lease_seconds, settings.max_attempts, settings.retry_seconds)
+        self.helpers = Helpers(database, settings.lease_seconds)
         self.workers = LiveWorkers(database, settings.lease_seconds)
         self.deliveries = Deliveries(database)
         self._retention_seconds = settings.retention_days * _DAY
@@ -32,7 +39,10 @@ class Ledger:
             old = jobs.c.finished_at < transaction.now - self._retention_seconds
             chosen = select(jobs.c.serial).where(old, ~exists().where(outbox.c.job == jobs.c.serial))
             serials = transaction.execute(chosen.limit(_PRUNED_AT_ONCE)).scalars().all()
-            transaction.execute(delete(jobs).where(jobs.c.serial.in_(serials)))
+            if serials:
+                forget(transaction, serials)
+                transaction.execute(delete(jobs).where(jobs.c.serial.in_(serials)))
+                prune_batches(transaction)
         return len(serials) == _PRUNED_AT_ONCE
 
     def require_writable(self) -> None:
@@ -40,6 +50,11 @@ class Ledger:
         with self.database.writing() as transaction:
             transaction.execute(insert(totals).values(name="probe", label=uuid4().hex, value=0))
             transaction.execute(delete(totals).where(totals.c.name == "probe"))
+
+    def secret(self, name: str) -> bytes:
+        """Made with the tables, so that every copy of the API has the same one."""
+        with self.database.reading() as transaction:
+            return bytes.fromhex(transaction.execute(select(secrets.c.value).where(secrets.c.name == name)).scalar())
 
     def totals(self) -> dict[tuple[str, str], float]:
         with self.database.reading() as transaction:

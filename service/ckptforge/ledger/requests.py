@@ -1,22 +1,27 @@
-"""What users ask of the ledger: to add, show, list and cancel jobs."""
+"""What users ask of the ledger: to add, show and cancel jobs."""
 
 import hashlib
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from sqlalchemy import exc, func, insert, select
 
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.database import Database, Transaction
-from ckptforge.ledger.records import JobRow, add_event, as_job, change, end, find, storable
-from ckptforge.ledger.tables import events, jobs, labels
-from ckptforge.ledger.workers import live_kinds
+from ckptforge.ledger.records import add_event, change, end, find, key_of, no_such_job, storable
+from ckptforge.ledger.showing import show
+from ckptforge.ledger.spreads import spread_of
+from ckptforge.ledger.tables import JobRow, events, jobs, shards, totals
 from ckptforge.recipe import Recipe
 from ckptforge.recipe.request import JobRequest
-from ckptforge.schemas.jobs import Event, Job, Page
+from ckptforge.schemas.jobs import UNFINISHED, Event, Job, Page, Shard
 from ckptforge.storage import locations
+from ckptforge.storage.roots import NamedKey
+
+_IDS_AT_ONCE = 1000
+_INSERT = insert(jobs).returning(jobs)
+_ENDED = select(func.sum(totals.c.value)).where(totals.c.name == "jobs")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,12 @@ class NewJob:
     timeout_seconds: float
     idempotency_key: str | None = None
     retry_of: str | None = None
+    key: NamedKey | None = None
+    step: int = 0  # in a batch
+
+    @property
+    def owner(self) -> str:
+        return self.key.name if self.key else ""
 
 
 class Requests:
@@ -41,50 +52,58 @@ class Requests:
             return self._submit(new)
 
     def _submit(self, new: NewJob) -> tuple[Job, bool]:
-        request = new.request.model_dump(mode="json", exclude_unset=True)
         with self._database.writing() as transaction:
             same_key = select(jobs).where(jobs.c.idempotency_key == new.idempotency_key)
             if new.idempotency_key and (earlier := transaction.execute(same_key).first()):
                 if JobRequest.model_validate(earlier.request) != new.request or earlier.retry_of != new.retry_of:
-                    message = f"This Idempotency-Key made job {earlier.id} from another request. Use a new key."
-                    raise ConversionError("idempotency_key_reused", message)
-                return _show(transaction, [earlier])[0], False
-            if transaction.execute(select(func.count()).where(jobs.c.status == "queued")).scalar() >= self._max_queued:
-                raise ConversionError("queue_full", f"{self._max_queued:,} jobs are waiting. Try again later.", True)
-            row = transaction.execute(
-                insert(jobs).values(_columns(new, request, transaction.now)).returning(jobs)
-            ).one()
-            if metadata := new.request.metadata:
-                rows = [{"job": row.serial, "key": key, "value": _as_text(value)} for key, value in metadata.items()]
-                transaction.execute(insert(labels), rows)
+                    raise key_reused(f"job {earlier.id}")
+                return show(transaction, earlier), False
+            return show(transaction, self.add(transaction, [new])[0]), True
+
+    def add(self, transaction: Transaction, new_jobs: Sequence[NewJob], batch: str | None = None) -> list[JobRow]:
+        """Of one owner. Each has a queue of its own to fill."""
+        waiting = select(func.count()).where(jobs.c.status == "queued", jobs.c.owner == new_jobs[0].owner)
+        if (count := transaction.execute(waiting).scalar()) + len(new_jobs) > self._max_queued:
+            message = f"{count:,} of your jobs are waiting, and {self._max_queued:,} may. Try again later."
+            raise ConversionError("queue_full", message, True)
+        rows = []
+        for new in new_jobs:
+            row = transaction.execute(_INSERT, [{**_columns(new, transaction.now), "batch": batch}]).one()
             add_event(transaction, row, "queued", f"A retry of {new.retry_of}." if new.retry_of else "Accepted.")
-            return _show(transaction, [row])[0], True
+            rows.append(row)
+        return rows
 
     def get(self, job_id: str) -> Job:
         with self._database.reading() as transaction:
-            return _show(transaction, [find(transaction, job_id)])[0]
+            return show(transaction, find(transaction, job_id))
 
     def request_of(self, job_id: str) -> dict[str, Any]:
         with self._database.reading() as transaction:
             return dict(find(transaction, job_id).request)
 
-    def page(
-        self, statuses: Sequence[str], metadata: Mapping[str, str], after: str | None, limit: int, with_results: bool
-    ) -> Page[Job]:
-        query = select(*(column for column in jobs.c if with_results or column.name != "result"))
-        order = jobs.c.serial
-        if statuses:
-            query = query.where(jobs.c.status.in_(statuses))
-        for key, value in metadata.items():
-            label = labels.alias()
-            query = query.join(label, label.c.job == jobs.c.serial)
-            query = query.where(label.c.key == storable(key), label.c.value == storable(value))
-            order = label.c.job  # the same number, but from the index that finds the label
+    def owner_of(self, job_id: str) -> str | None:
         with self._database.reading() as transaction:
-            if after:
-                query = query.where(order < find(transaction, after).serial)
-            rows = transaction.execute(query.order_by(order.desc()).limit(limit + 1)).all()
-            return Page[Job](data=_show(transaction, rows[:limit]), has_more=len(rows) > limit)
+            owner = transaction.execute(select(jobs.c.owner).where(jobs.c.id == storable(job_id))).scalar()
+        if owner is None:
+            raise no_such_job(job_id)
+        return owner or None
+
+    def key_of(self, job_id: str) -> NamedKey | None:
+        with self._database.reading() as transaction:
+            return key_of(find(transaction, job_id))
+
+    def count_ended(self) -> float:
+        """Ever. It rises in the transaction that ends a job."""
+        with self._database.reading() as transaction:
+            return float(transaction.execute(_ENDED).scalar() or 0)
+
+    def ended_among(self, job_ids: Sequence[str]) -> list[str]:
+        ended = []
+        for start in range(0, len(job_ids), _IDS_AT_ONCE):
+            with self._database.reading() as transaction:
+                query = select(jobs.c.id, jobs.c.status).where(jobs.c.id.in_(job_ids[start : start + _IDS_AT_ONCE]))
+                ended += [job_id for job_id, status in transaction.execute(query) if status not in UNFINISHED]
+        return ended
 
     def events(self, job_id: str, after: int, limit: int) -> Page[Event]:
         with self._database.reading() as transaction:
@@ -92,6 +111,17 @@ class Requests:
             query = query.where(events.c.job == find(transaction, job_id).serial, events.c.number > after)
             rows = transaction.execute(query.order_by(events.c.number).limit(limit + 1)).mappings().all()
         return Page[Event](data=[Event.model_validate(dict(row)) for row in rows[:limit]], has_more=len(rows) > limit)
+
+    def shards(self, job_id: str) -> Page[Shard]:
+        with self._database.reading() as transaction:
+            query = select(*(shards.c[name] for name in Shard.model_fields)).order_by(shards.c.name)
+            rows = transaction.execute(query.where(shards.c.job == find(transaction, job_id).serial)).mappings().all()
+        return Page[Shard](data=[Shard.model_validate(dict(row)) for row in rows], has_more=False)
+
+    def note(self, job_id: str, kind: str, message: str) -> None:
+        """Log what was done with a job's output."""
+        with self._database.writing() as transaction:
+            add_event(transaction, find(transaction, job_id, lock=True), kind, message)
 
     def cancel(self, job_id: str) -> Job:
         """A queued job ends at once. A running one is flagged, and its worker ends it."""
@@ -101,19 +131,21 @@ class Requests:
                 change(transaction, row, cancel_requested=True)
                 end(transaction, row, "canceled", "Canceled while it waited.")
             elif row.status == "queued":  # an earlier attempt may have published, and that must be found out first
-                change(transaction, row, cancel_requested=True, status="running", output=None, due_at=0, worker=None)
+                output = row.output if spread_of(transaction, row) else None  # any other job has given up its place
+                change(transaction, row, cancel_requested=True, status="running", output=output, due_at=0, worker=None)
                 add_event(transaction, row, "cancel_requested", "Canceling.")
             elif row.status == "running" and not row.cancel_requested:
                 change(transaction, row, cancel_requested=True)
                 add_event(transaction, row, "cancel_requested", "Canceling.")
-            return _show(transaction, [find(transaction, job_id)])[0]
+            return show(transaction, find(transaction, job_id))
 
 
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+def key_reused(made: str) -> ConversionError:
+    message = f"This Idempotency-Key made {made} from another request. Use a new key."
+    return ConversionError("idempotency_key_reused", message)
 
 
-def _columns(new: NewJob, request: dict[str, Any], now: float) -> dict[str, Any]:
+def _columns(new: NewJob, now: float) -> dict[str, Any]:
     writes = None if new.request.dry_run else new.recipe.output.uri
     return {
         "id": new.id,
@@ -130,24 +162,9 @@ def _columns(new: NewJob, request: dict[str, Any], now: float) -> dict[str, Any]
         "bytes_done": 0,
         "bytes_total": 0,
         "created_at": now,
-        "request": request,
+        "owner": new.owner,
+        "named_key": new.key and asdict(new.key),
+        "step_order": new.step,
+        "request": new.request.model_dump(mode="json", exclude_unset=True),
         "recipe": new.recipe.model_dump(mode="json"),
     }
-
-
-def _show(transaction: Transaction, rows: Sequence[JobRow]) -> list[Job]:
-    if all(row.status != "queued" for row in rows):
-        return [as_job(row) for row in rows]
-    kinds = live_kinds(transaction)
-    writers = dict(transaction.execute(select(jobs.c.output, jobs.c.id).where(jobs.c.status == "running")).all())
-
-    def waiting_reason(row: JobRow) -> str | None:
-        if row.device == "auto" and not kinds:
-            return "No worker is running. Start one with `ckptforge worker`."
-        if row.device != "auto" and row.device not in kinds:
-            return f"No live worker takes {row.device} jobs. Start one with `ckptforge worker --device {row.device}`."
-        if row.output and row.output in writers:
-            return f"Job {writers[row.output]} is writing the same output."
-        return f"Attempt {row.attempt} failed; waiting before the next." if row.due_at > transaction.now else None
-
-    return [as_job(row, waiting_reason(row) if row.status == "queued" else None) for row in rows]

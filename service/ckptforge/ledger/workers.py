@@ -1,15 +1,24 @@
 """Which workers are alive, and what waits for them."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass
+from typing import Any
 
-from sqlalchemy import ColumnElement, and_, delete, exists, func, select
+from sqlalchemy import ColumnElement, and_, delete, exists, func, or_, select
 
 from ckptforge.ledger.database import Database, Transaction
-from ckptforge.ledger.tables import jobs, workers
+from ckptforge.ledger.spreads import wants_help, welcomes
+from ckptforge.ledger.tables import helpers, jobs, shards, spreads, workers
 from ckptforge.schemas.jobs import Workers
 
 _other = jobs.alias()
-OUTPUT_IS_BUSY = exists().where(_other.c.status == "running", _other.c.output == jobs.c.output)
+_SHARES_OUTPUT = _other.c.output == jobs.c.output, _other.c.serial != jobs.c.serial
+# A job that is shared out keeps its place between attempts, since its stored shards wait there.
+OUTPUT_IS_BUSY = or_(
+    exists().where(_other.c.status == "running", *_SHARES_OUTPUT),
+    exists().where(_other.c.serial.in_(select(spreads.c.job)), *_SHARES_OUTPUT),
+)
+_ANY_WORK = select(or_(exists().where(jobs.c.status == "queued"), exists().select_from(spreads)))
 
 
 @dataclass(frozen=True)
@@ -21,7 +30,12 @@ class Identity:
 
     @property
     def takes(self) -> tuple[str, str]:
-        return "auto", _kind(self.device)
+        return devices_taken(self.device)
+
+
+def devices_taken(device: str) -> tuple[str, str]:
+    """What the jobs that a worker on this device takes may ask for."""
+    return "auto", _kind(device)
 
 
 def _kind(device: str) -> str:
@@ -31,6 +45,11 @@ def _kind(device: str) -> str:
 def live_kinds(transaction: Transaction) -> set[str]:
     devices = transaction.execute(select(workers.c.device).where(workers.c.expires_at > transaction.now))
     return set(map(_kind, devices.scalars()))
+
+
+def writers_by_output(transaction: Transaction) -> dict[str, str]:
+    places = select(jobs.c.output, jobs.c.id)
+    return dict(transaction.execute(places.where(jobs.c.status == "running").union(places.join(spreads))).all())
 
 
 def can_start(now: float) -> ColumnElement[bool]:
@@ -51,24 +70,54 @@ class LiveWorkers:
         with self._database.writing() as transaction:
             transaction.execute(delete(workers).where(workers.c.id == worker.id))
 
-    def show(self) -> Workers:
+    def show(self, seen_by: str | None = None) -> Workers:
+        """To one owner, of another's job only that it keeps a worker busy."""
         with self._database.reading() as transaction:
-            running = dict(
-                transaction.execute(select(jobs.c.worker, jobs.c.id).where(jobs.c.status == "running")).all()
-            )
+            running, files = _jobs_by_worker(transaction), _files_by_worker(transaction)
             shown = select(*(column for column in workers.c if column.name != "expires_at"))
             live = transaction.execute(
                 shown.where(workers.c.expires_at > transaction.now).order_by(workers.c.started_at)
             )
-            data = [{**row, "job_id": running.get(row["id"])} for row in live.mappings()]
+            data: list[dict[str, Any]] = [
+                {**row, "job_id": None, "busy": row["id"] in running} for row in live.mappings()
+            ]
+            owners = dict(transaction.execute(select(*jobs.c["id", "owner"]).where(jobs.c.status == "running")).all())
+            for worker in data:
+                if worker["busy"] and seen_by in (None, owners.get(running[worker["id"]], "")):
+                    worker |= {"job_id": running[worker["id"]], "files": files[worker["id"]]}
             counts = select(jobs.c.device, func.count()).where(jobs.c.status == "queued").group_by(jobs.c.device)
+            counts = counts if seen_by is None else counts.where(jobs.c.owner == seen_by)
             queued = {"auto": 0, "cpu": 0, "cuda": 0, **dict(transaction.execute(counts).all())}
             return Workers.model_validate({"data": data, "queued": queued})
 
     def unanswered(self) -> list[str]:
-        """The devices asked for by jobs that could start now on a worker that is idle."""
+        """The devices asked for by jobs that a worker which is idle could start now, or help with."""
+        if not self._database.finds(_ANY_WORK):
+            return []
         with self._database.reading() as transaction:
-            devices = transaction.execute(select(jobs.c.device).where(can_start(transaction.now)).distinct())
-            waiting = set(devices.scalars())
-        idle = {_kind(worker.device) for worker in self.show().data if not worker.job_id} if waiting else ()
-        return sorted(waiting & {"auto", *idle}) if idle else []
+            to_start = select(jobs.c.device).where(can_start(transaction.now)).distinct()
+            to_help = select(jobs.c.device).join(spreads).where(wants_help(transaction.now))
+            waiting, shared = set(transaction.execute(to_start).scalars()), transaction.execute(to_help).first()
+            if not (waiting or shared):
+                return []
+            live = select(workers.c.id, workers.c.device).where(workers.c.expires_at > transaction.now)
+            busy, wanted = _jobs_by_worker(transaction), set()
+            for worker in transaction.execute(live).all():
+                if worker.id not in busy:
+                    helped = transaction.execute(to_help.where(welcomes(worker.id))).scalars() if shared else ()
+                    wanted |= {*waiting, *helped} & {*devices_taken(worker.device)}
+            return sorted(wanted)
+
+
+def _jobs_by_worker(transaction: Transaction) -> dict[str, str]:
+    holding = select(jobs.c.worker, jobs.c.id).where(jobs.c.status == "running")
+    helping = select(helpers.c.worker, jobs.c.id).join(jobs).where(helpers.c.due_at > transaction.now)
+    return dict(transaction.execute(holding.union_all(helping)).all())
+
+
+def _files_by_worker(transaction: Transaction) -> defaultdict[str, list[str]]:
+    running = shards.c.job.in_(select(spreads.c.job)), shards.c.state == "running"
+    files = defaultdict(list)
+    for worker, name in transaction.execute(select(shards.c.worker, shards.c.name).where(*running).order_by("name")):
+        files[worker].append(name)
+    return files

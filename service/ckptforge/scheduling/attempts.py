@@ -5,33 +5,33 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Self
 
 from ckptforge.errors import ConversionError
 from ckptforge.ledger.database import LedgerUnavailable
-from ckptforge.ledger.leases import COMMIT_PHASES, Ending, Lease, Leases, Standing
+from ckptforge.ledger.leases import COMMIT_PHASES, Ending, Lease, Leases
 from ckptforge.publication.marker import Fence
 from ckptforge.publication.recovery import published, recover
 from ckptforge.publication.target import Target
+from ckptforge.scheduling.heartbeat import BEAT_SECONDS, Heartbeat
 from ckptforge.schemas.manifest import Manifest
-from ckptforge.schemas.progress import Progress
 from ckptforge.settings import Settings
 from ckptforge.storage import copies
 
 log = logging.getLogger(__name__)
-_BEAT_SECONDS = 0.5  # also how fresh progress is, and how soon a cancel is seen
 _DOUBT_SECONDS = 3600  # how long a store is waited for, to learn whether an output was published
 _LONGEST_PAUSE = 15
 
 
 def _target(lease: Lease, settings: Settings) -> Target:
-    return Target(lease.recipe["output"]["uri"], settings.storage())
+    return Target(lease.recipe["output"]["uri"], settings.storage(lease.key))
 
 
-def recover_output(lease: Lease, settings: Settings) -> Manifest | None:
+def recover_output(
+    lease: Lease, settings: Settings, *, sparing: bool = False, in_doubt: bool = False
+) -> Manifest | None:
     if lease.dry_run:
         return None
-    return recover(_target(lease, settings), Fence(lease.job_id, lease.claim))
+    return recover(_target(lease, settings), Fence(lease.job_id, lease.claim), sparing=sparing, in_doubt=in_doubt)
 
 
 def remove_spent_copy(lease: Lease, settings: Settings) -> str | None:
@@ -39,7 +39,7 @@ def remove_spent_copy(lease: Lease, settings: Settings) -> str | None:
     try:
         if lease.spent_copy:
             copies.require_copy(lease.spent_copy)
-            settings.storage().writable_store(lease.spent_copy).delete_tree(lease.spent_copy)
+            settings.storage(lease.key).writable_store(lease.spent_copy).delete_tree(lease.spent_copy)
     except ConversionError as error:
         if error.retryable:
             raise
@@ -47,36 +47,11 @@ def remove_spent_copy(lease: Lease, settings: Settings) -> str | None:
     return None
 
 
-class Attempt:
-    """Renews its lease in the background for as long as its `with` block lasts."""
-
+class Attempt(Heartbeat):
     def __init__(self, leases: Leases, lease: Lease, settings: Settings, stopping: threading.Event) -> None:
-        self._leases, self._lease, self._settings, self._stopping = leases, lease, settings, stopping
-        self._over = threading.Event()
-        self._renewing = threading.Lock()
+        super().__init__(leases.renew, lease, settings.lease_seconds)
+        self._leases, self._settings, self._stopping = leases, settings, stopping
         self._may_have_published = lease.was_committing
-        self.progress: Progress | None = None
-        self.standing: Standing = "held"
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._beat, name="lease", daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._over.set()
-
-    def _beat(self) -> None:
-        while not self._over.wait(min(_BEAT_SECONDS, self._settings.lease_seconds / 4)):
-            self.renew()
-
-    def renew(self) -> bool:
-        """Whether the ledger answered. While it does not, the work goes on, but nothing is published."""
-        try:
-            with self._renewing:
-                self.standing = self._leases.renew(self._lease, self.progress)
-        except LedgerUnavailable:
-            return False
-        return True
 
     def may_publish(self) -> bool:
         allowed = self.renew() and self.standing == "held"
@@ -90,10 +65,10 @@ class Attempt:
         while final:
             try:
                 if ended := self._leases.release(self._lease, final):
-                    self._free(ended, output_is_clean=not final.unclean)
+                    self._free(ended, output_is_clean=not (final.unclean or final.spared))
                 return
             except LedgerUnavailable:
-                if self._stopping.wait(_BEAT_SECONDS):
+                if self._stopping.wait(BEAT_SECONDS):
                     return
 
     def _free(self, ended: Lease, *, output_is_clean: bool) -> None:
@@ -116,8 +91,14 @@ class Attempt:
 
     def _after_recovery(self, ending: Ending) -> Ending:
         lease, manifest, unclean = self._lease, None, False
+        was_cut_off = ending.error is None or ending.error.retryable or ending.error.code == "timed_out"
+        in_doubt = self._may_have_published and was_cut_off
         try:
-            manifest = recover_output(lease, self._settings)
+            sparing = self._leases.will_resume(lease, ending)
+        except LedgerUnavailable:
+            sparing = True  # what is spared in vain is removed once the job has ended
+        try:
+            manifest = recover_output(lease, self._settings, sparing=sparing, in_doubt=in_doubt)
         except Exception as error:  # of any kind, or the reaper would meet it too, and the job would never end
             is_coded = isinstance(error, ConversionError)
             log.warning("Could not clean up: %s", error, exc_info=not is_coded, extra={"job_id": lease.job_id})
@@ -125,4 +106,5 @@ class Attempt:
             if self._may_have_published:
                 with suppress(Exception):  # a store that refuses to delete may still be read
                     manifest = published(_target(lease, self._settings), lease.job_id)
-        return replace(Ending(manifest.model_dump(mode="json")) if manifest else ending, unclean=unclean)
+        found = Ending(manifest.model_dump(mode="json")) if manifest else ending
+        return replace(found, unclean=unclean, spared=sparing)

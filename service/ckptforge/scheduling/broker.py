@@ -20,7 +20,7 @@ from ckptforge.settings import Settings
 
 log = logging.getLogger(__name__)
 TASK = "ckptforge.run_waiting_jobs"
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.02
 _EMBEDDED = "ckptforge"
 
 

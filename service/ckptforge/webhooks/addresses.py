@@ -48,7 +48,7 @@ class AddressPolicy:
         except (httpx.InvalidURL, ValueError):
             valid = False
         if not valid:
-            raise ConversionError("invalid_recipe", "webhook_url: Give an http(s) URL, without a user or password.")
+            raise ConversionError("invalid_recipe", "Give an http(s) URL, without a user or password.")
         with suppress(ValueError):  # a name, not an address
             self.require(url.host, "127.0.0.1" if url.host.rstrip(".") == "localhost" else url.host)
         return url

@@ -1,7 +1,6 @@
 """Every test here runs on SQLite and on PostgreSQL."""
 
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,8 +11,10 @@ from sqlalchemy import func, select, text
 from ckptforge import ConversionError
 from ckptforge.ledger.database import Database
 from ckptforge.ledger.leases import Ending
-from ckptforge.ledger.tables import events, jobs, labels, schema, workers
+from ckptforge.ledger.search import Filters
+from ckptforge.ledger.tables import events, jobs, schema, workers
 from ckptforge.schemas.progress import Progress
+from tests.support import warm
 from tests.support.checks import refused
 from tests.support.ledgers import CPU_WORKER, GPU_WORKER, add_job
 
@@ -47,7 +48,7 @@ def test_processes_that_start_together_migrate_in_turn(database_url, open_ledger
         "print(flush=True); input(); Database(sys.argv[1]).migrate()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    started = [subprocess.Popen([sys.executable, "-c", script, database_url], **pipes) for _ in range(3)]
+    started = [subprocess.Popen([*warm.python("service"), "-c", script, database_url], **pipes) for _ in range(3)]
     for process in started:
         process.stdout.readline()
     for process in started:
@@ -193,7 +194,7 @@ def test_pages_are_newest_first_and_filtered(ledger):
     ledger.requests.cancel(added[3])
 
     def ids(statuses=(), metadata=None, after=None, limit=10):
-        page = ledger.requests.page(statuses, metadata or {}, after, limit, True)
+        page = ledger.search.page(Filters(statuses=statuses, labels=metadata or {}), after=after, limit=limit)
         return [added.index(job.id) for job in page.data], page.has_more
 
     assert ids(limit=3) == ([6, 5, 4], True)
@@ -211,7 +212,6 @@ def test_old_jobs_are_pruned_but_not_their_totals(ledger):
         ledger.requests.cancel(job_id)
     execute(ledger, jobs.update().where(jobs.c.id.in_([old, unsent])).values(finished_at=1))
     ledger.prune()
-    assert [job.id for job in ledger.requests.page([], {}, None, 10, True).data] == [waiting, unsent, recent]
-    assert execute(ledger, select(func.count()).select_from(labels)) == 2
+    assert [job.id for job in ledger.search.page(Filters()).data] == [waiting, unsent, recent]
     assert execute(ledger, select(func.count()).select_from(events)) == 5
     assert ledger.totals()["jobs", "canceled"] == 3

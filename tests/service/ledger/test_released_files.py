@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -10,32 +11,26 @@ import pytest
 from ckptforge import Manifest, Recipe
 from ckptforge.ledger.database import Database
 from ckptforge.publication.audit import audit
+from ckptforge.scheduling.housekeeping import Housekeeping
 from ckptforge_workers import convert
+from tests.service.ledger.kit import as_far_as, assert_found_by_what_it_shows, restore
 from tests.support.checks import EXAMPLE
-from tests.support.ledgers import CPU_WORKER
+from tests.support.ledgers import CPU_WORKER, run_next_job
 from tests.support.servers import ROOT
 
 RELEASES = sorted((ROOT / "tests/fixtures/released").glob("*/"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
-def as_far_as(now, then):
-    """`now` without the keys that have been added since."""
-    if isinstance(then, dict) and isinstance(now, dict):
-        return {key: as_far_as(value, then[key]) for key, value in now.items() if key in then}
-    if isinstance(then, list) and isinstance(now, list) and len(now) == len(then):
-        return list(map(as_far_as, now, then))
-    return now
-
-
-def test_a_ledger_shows_its_jobs_and_goes_on_with_them(release, open_api, tmp_path):
-    shutil.copyfile(release / "ledger.db", tmp_path / "ledger.db")
-    api = open_api(read_roots="/", write_roots="/")
+def test_a_ledger_shows_its_jobs_and_goes_on_with_them(release, open_api, database_url):
+    restore(release / "ledger.db", database_url)
+    api = open_api(database_url=database_url, read_roots="/", write_roots="/")
     then = json.loads((release / "jobs.json").read_text())
     jobs = api.get("/v1/jobs").json()["data"]
     now = [{"job": job, "events": api.get(f"/v1/jobs/{job['id']}/events").json()["data"]} for job in jobs]
     assert as_far_as(now, then) == then
     queued, running, canceled, *_, merged = (job["id"] for job in jobs)
+    assert_found_by_what_it_shows(api, jobs)
     assert [job["id"] for job in api.get("/v1/jobs?metadata.run=exp7").json()["data"]] == [merged]
     ledger = api.app.state.service.ledger
     request = ledger.requests.request_of(queued)
@@ -44,6 +39,21 @@ def test_a_ledger_shows_its_jobs_and_goes_on_with_them(release, open_api, tmp_pa
     leases = [ledger.leases.claim(CPU_WORKER), ledger.leases.take_over_expired()]
     assert [(lease.job_id, bool(Recipe.parse(lease.recipe))) for lease in leases] == [(queued, True), (running, True)]
     assert [delivery.job.id for delivery in ledger.deliveries.take_due(5, 60)] == [merged]
+
+
+def test_the_jobs_that_were_queued_and_running_finish(release, open_api, database_url, tmp_path):
+    with closing(sqlite3.connect(shutil.copyfile(release / "ledger.db", tmp_path / "moved.db"))) as moved, moved:
+        moved.execute("UPDATE jobs SET recipe = replace(recipe, '/tmp/release', ?)", [str(tmp_path)])
+    shutil.copytree(EXAMPLE, tmp_path / "run")
+    restore(tmp_path / "moved.db", database_url)
+    api = open_api(database_url=database_url, read_roots="/", write_roots="/", retry_seconds=0)
+    ledger, settings = api.app.state.service.ledger, api.app.state.service.settings
+    Housekeeping(settings, ledger, None, threading.Event())._conclude_lost(ledger.leases.take_over_expired())
+    for _ in range(2):
+        run_next_job(ledger, settings)
+    jobs = api.get("/v1/jobs").json()["data"][:2]
+    assert [(job["status"], job["attempt"]) for job in jobs] == [("succeeded", 1), ("succeeded", 2)]
+    assert all(audit(job["recipe"]["output"]["uri"]).intact for job in jobs)
 
 
 def test_a_ledger_is_migrated_to_the_tables_of_a_new_one(release, tmp_path):

@@ -15,9 +15,9 @@ from ckptforge.scheduling.attempts import Attempt
 from ckptforge.scheduling.housekeeping import Housekeeping
 from ckptforge.schemas.progress import Progress
 from ckptforge.storage.folder import FolderStore
-from ckptforge_workers.engine import conversion
 from ckptforge_workers.engine.conversion import RunOptions
 from tests.support.checks import EXAMPLE
+from tests.support.crew import convert_unshared
 from tests.support.ledgers import CPU_WORKER
 
 OUTAGE = ConversionError("storage_error", "The store is down.")
@@ -41,8 +41,8 @@ class LastAttempt:
         """As the job's process and its supervisor do."""
         fence = Fence(self.job_id, self.lease.claim, self.attempt.may_publish)
         report = lambda progress: setattr(self.attempt, "progress", progress)  # noqa: E731
-        options = RunOptions(2**24, "cpu", self.service.settings.storage(), report, fence)
-        conversion.convert(Recipe.parse(self.lease.recipe), options)
+        options = RunOptions(2**24, "cpu", self.service.settings.storage(None), report, fence)
+        convert_unshared(Recipe.parse(self.lease.recipe), options)
 
     def fail(self, method, error, times=10**9):
         real, left = getattr(FolderStore, method), iter(range(times))

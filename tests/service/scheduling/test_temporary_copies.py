@@ -61,7 +61,6 @@ def test_it_goes_later_if_its_worker_dies_first(open_api, database_url, copy):
         transaction.execute(jobs.update().values(clean_at=jobs.c.clean_at - 60))
     Housekeeping(service.settings, service.ledger, service.broker, threading.Event()).clean_leftovers()
     assert not copy.exists()
-    service.ledger.database.engine.dispose()
 
 
 def test_outside_the_write_roots_it_stays_and_the_job_says_so(open_api, copy, tmp_path, caplog):

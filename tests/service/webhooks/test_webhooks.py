@@ -49,6 +49,11 @@ class Delivering:
         return [event.type.removeprefix("webhook_") for event in events]
 
 
+@pytest.fixture(autouse=True)
+def _no_try_falls_due_by_itself(monkeypatch):
+    monkeypatch.setattr("ckptforge.webhooks.sender.RETRY_DELAYS", [1000 * delay for delay in RETRY_DELAYS])
+
+
 @pytest.fixture
 def ledger(api):
     return api.app.state.service.ledger
