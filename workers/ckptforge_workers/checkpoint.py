@@ -8,8 +8,6 @@ from functools import cached_property
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.documents import parse_json_object
@@ -18,6 +16,7 @@ from ckptforge.storage import File, Folder
 from ckptforge.storage.file_names import CONFIG
 from ckptforge_workers.findings import Finding
 from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.tensors.dtypes import DType
 
 Json = dict[str, Any]
 SideFile = File | bytes
@@ -32,7 +31,7 @@ class Origin:
     format: str
     facts: Mapping[str, int | str] = field(default_factory=dict)  # stage, ranks, step and the like
     folders: tuple[Folder, ...] = ()  # where side files are looked for, nearest first
-    trained_dtype: torch.dtype | None = None
+    trained_dtype: DType | None = None
     frozen_excluded: bool = False  # saved without its frozen tensors, and nothing has supplied them
     metadata: Mapping[str, Any] = field(default_factory=dict)  # of a safetensors file
     findings: tuple[Finding, ...] = ()
@@ -94,7 +93,8 @@ class Checkpoint:
         named: dict[str, LazyTensor] = {}
         for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
             if name in named:
-                raise ConversionError("invalid_recipe", f"Two tensors would be named {name}.")
+                message = f"Two tensors would be named {name}. Rename or drop one of them first."
+                raise ConversionError("invalid_recipe", message)
             named[name] = tensor
         return replace(self, tensors=named)
 

@@ -1,6 +1,6 @@
 """What a conversion has to tell its user. A warning never means a wrong model: what may is refused unless allowed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -13,6 +13,7 @@ class Finding(NamedTuple):
     code: str
     text: str
     error: ErrorCode | None = None  # for a doubt: how the job fails unless the recipe allows `code`
+    unless_read: str | None = None  # a file that settles it, if the recipe gives that as a step's adapter
 
     def __str__(self) -> str:
         return f"{self.code}: {self.text}"
@@ -40,6 +41,10 @@ class Findings:
         if finding.error and finding.code not in self.allowed:
             raise ConversionError(finding.error, f"{finding.text} To go on anyway, use `allow: [{finding.code}]`.")
         self._found[str(finding._replace(text=self._label + finding.text))] = None
+
+    def take_in(self, warnings: Iterable[str]) -> None:
+        """Those that another process gave for the same recipe."""
+        self._found.update(dict.fromkeys(warnings))
 
     def warn(self, code: str, text: str) -> None:
         self.add(Finding(code, text))

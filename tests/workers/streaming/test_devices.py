@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ckptforge_workers import convert
+from ckptforge_workers.engine.runtime import choose_device
 from ckptforge_workers.tensors import constant, map_whole
 from tests.support.checks import assert_identical, read_model, refused, save_model
 
@@ -23,6 +24,7 @@ class TwoGpus:
         self._empty, self._ones, self._to = torch.empty, torch.ones, torch.Tensor.to
         calls = {"is_available": lambda: True, "device_count": lambda: 2, "Stream": lambda _: None}
         calls |= {"set_device": self._set, "device": self._within, "stream": lambda _: nullcontext(self._touch())}
+        calls |= {"get_device_name": lambda _: "stand-in"}
         for name, call in calls.items():
             patch.setattr(torch.cuda, name, call)
         patch.setattr(torch, "empty", self._allocate)
@@ -101,8 +103,14 @@ def test_a_gpu_that_torch_cannot_run_is_passed_over_or_refused(gpus, cast, caplo
     gpus.kernel_fault = "CUDA error: no kernel image is available for execution on the device\nCUDA kernel errors..."
     with refused("unsupported_feature", "cuda:1", "no kernel image"):
         cast(device="cuda:1")
-    assert cast(device="auto") == "cpu"
+    assert choose_device("auto") == "cpu"
     assert "no kernel image" in caplog.text
+
+
+def test_auto_takes_a_gpu_only_for_arithmetic(gpus, cast, tmp_path):
+    assert (cast(device="auto"), gpus.touched) == ("cpu", set())
+    recipe = {"source": tmp_path / "in", "steps": [{"op": "average", "others": [tmp_path / "out"]}]}
+    assert convert(recipe | {"output": tmp_path / "mean"}).stats.device == "cuda:0"
 
 
 def test_whole_tensors_take_turns_on_a_device_that_is_not_the_cpu():

@@ -60,14 +60,14 @@ def test_infinity_that_arithmetic_makes_is_refused(tmp_path):
 
 def filled(tensor, evaluator):
     data = torch.empty(tensor.nbytes, dtype=torch.uint8)
-    evaluator.fill(Values("w", tensor), Reading(tensor, 0, tensor.numel), data)
-    return data.view(tensor.dtype)
+    evaluator.fill(Values("w", tensor), Reading(tensor, 0, tensor.numel), data.numpy())
+    return data.view(tensor.dtype.in_torch)
 
 
 def test_a_step_that_breaks_its_plan_writes_nothing():
     floats_for_integers = map_rows(lambda _, tile: tile, [constant(torch.arange(4))])
     with refused("internal_error", "not its plan"):
-        filled(floats_for_integers, Evaluator(torch.device("cpu"), Findings(), Leeway()))
+        filled(floats_for_integers, Evaluator("cpu", Findings(), Leeway()))
 
 
 @pytest.mark.parametrize(
@@ -81,14 +81,14 @@ def test_a_step_that_breaks_its_plan_writes_nothing():
 )
 def test_only_a_full_device_falls_back_to_the_cpu(error, falls_back):
     findings = Findings()
-    evaluator = Evaluator(torch.device("cuda", 0), findings, Leeway())
+    evaluator = Evaluator("cuda:0", findings, Leeway())
     with (
         mock.patch("torch.cuda.set_device"),
         mock.patch("torch.cuda.Stream", side_effect=error),
         nullcontext() if falls_back else pytest.raises(type(error)),
     ):
         assert filled(map_rows(lambda _, tile: -tile, [constant(torch.ones(2))]), evaluator).tolist() == [-1, -1]
-    assert (len(findings.warnings), evaluator.device.type) == ((1, "cpu") if falls_back else (0, "cuda"))
+    assert (len(findings.warnings), evaluator.device) == ((1, "cpu") if falls_back else (0, "cuda:0"))
 
 
 @pytest.fixture

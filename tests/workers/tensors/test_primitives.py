@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from ckptforge.storage import Storage
 from ckptforge_workers import tensors as lazy
-from ckptforge_workers.tensors import arithmetic, passes
+from ckptforge_workers.tensors import arithmetic, dtypes, passes
 from ckptforge_workers.tensors.layout import span
 from ckptforge_workers.tensors.lazy import Reading
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+DTYPES = [dtypes.float32, dtypes.bfloat16, dtypes.float16, dtypes.float64]
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 4, 5, 7, 2, 3, 0]), max_size=3)
 POOL = torch.randn(2**16, generator=torch.Generator().manual_seed(0))
 
@@ -24,8 +24,8 @@ POOL = torch.randn(2**16, generator=torch.Generator().manual_seed(0))
 def stored(tmp_path_factory):
     """For each dtype, a long stored tensor at an odd offset, and its values."""
     pools = {}
-    for dtype in [*DTYPES, torch.int32, torch.int64]:
-        values = (POOL if dtype.is_floating_point else POOL * 1e8).to(dtype)
+    for dtype in [*DTYPES, dtypes.int32, dtypes.int64]:
+        values = (POOL if dtype.is_float else POOL * 1e8).to(dtype.in_torch)
         path = tmp_path_factory.mktemp("stored") / "bytes"
         path.write_bytes(b"odd" + values.view(torch.uint8).numpy().tobytes())
         pools[dtype] = lazy.Stored(Storage().file(str(path)), 3, values.shape, dtype), values
@@ -35,14 +35,14 @@ def stored(tmp_path_factory):
 class Composer:
     """Draws pairs of a lazy tensor and the values that it must have, exactly, held in float64."""
 
-    def __init__(self, draw, stored, dtypes):
-        self.draw, self.stored, self.dtypes = draw, stored, dtypes
+    def __init__(self, draw, stored, kinds):
+        self.draw, self.stored, self.kinds = draw, stored, kinds
 
     def number(self, least, most):
         return self.draw(st.integers(least, most))
 
     def leaf(self, shape):
-        tensor, values = self.stored[self.draw(st.sampled_from(self.dtypes))]
+        tensor, values = self.stored[self.draw(st.sampled_from(self.kinds))]
         count, offset = math.prod(shape), self.number(0, 99)
         kind = self.draw(st.sampled_from(["window", "striped", "constant", "zeros"]))
         if kind == "zeros":
@@ -80,7 +80,7 @@ class Composer:
         return lazy.strided(tensor, offset, shape, strides), value.flatten().clone().as_strided(shape, strides, offset)
 
     def retype(self, tensor, value):
-        dtype = self.draw(st.sampled_from(DTYPES)) if tensor.is_float else torch.int64
+        dtype = self.draw(st.sampled_from(DTYPES)) if tensor.is_float else dtypes.int64
         return lazy.retype(tensor, dtype, pinned=tensor.is_float and self.draw(st.booleans())), value
 
     def map_rows(self, tensor, value):
@@ -102,9 +102,9 @@ class Composer:
 
 
 @settings(max_examples=400)
-@given(data=st.data(), dtypes=st.sampled_from([DTYPES, DTYPES[1:2], [torch.int32, torch.int64]]))
-def test_compositions_equal_torch_over_any_range(stored, data, dtypes):
-    composer = Composer(data.draw, stored, dtypes)
+@given(data=st.data(), kinds=st.sampled_from([DTYPES, DTYPES[1:2], [dtypes.int32, dtypes.int64]]))
+def test_compositions_equal_torch_over_any_range(stored, data, kinds):
+    composer = Composer(data.draw, stored, kinds)
     with mock.patch.object(arithmetic, "TILE_ELEMENTS", composer.number(1, 30)):
         tensor, value = composer.composition()
     assert tensor.shape == value.shape
@@ -112,43 +112,44 @@ def test_compositions_equal_torch_over_any_range(stored, data, dtypes):
     for start, stop in [(0, tensor.numel), *pairwise(cuts)]:
         got = tensor.read(start, stop)
         assert torch.equal(got.double(), value.flatten()[start:stop])
-        assert got.dtype == tensor.dtype or (tensor.is_float and not tensor.verbatim)
+        assert got.dtype == tensor.dtype.in_torch or (tensor.is_float and not tensor.verbatim)
+        assert tensor.numbers(start, stop).tolist() == got.to(tensor.dtype.in_torch).tolist()
 
 
 def test_arithmetic_does_not_depend_on_the_range_where_dtypes_meet(stored):
-    narrow, wide = (lazy.window(stored[dtype][0], 0, (8,)) for dtype in (torch.float32, torch.float64))
+    narrow, wide = (lazy.window(stored[dtype][0], 0, (8,)) for dtype in (dtypes.float32, dtypes.float64))
     with mock.patch.object(arithmetic, "TILE_ELEMENTS", 4):
-        thirds = lazy.map_rows(lambda _, tile: tile / 3, [lazy.retype(lazy.concat([narrow, wide]), torch.float16)])
+        thirds = lazy.map_rows(lambda _, tile: tile / 3, [lazy.retype(lazy.concat([narrow, wide]), dtypes.float16)])
     assert torch.equal(thirds.read(0, 4), thirds.read(0, 16)[:4])
 
 
 def test_a_pinned_dtype_survives_every_primitive(stored):
-    pinned = lazy.retype(lazy.window(stored[torch.float32][0], 0, (4, 4)), torch.float16, pinned=True)
+    pinned = lazy.retype(lazy.window(stored[dtypes.float32][0], 0, (4, 4)), dtypes.float16, pinned=True)
     results = [
         lazy.narrow(pinned, 1, 1, 2),
         lazy.reshape(pinned, (16,)),
         lazy.strided(pinned, 0, (4, 4), (1, 4)),
-        lazy.concat([lazy.zeros((4, 1), torch.float32), pinned], 1),
+        lazy.concat([lazy.zeros((4, 1), dtypes.float32), pinned], 1),
         lazy.map_whole(torch.neg, [pinned]),
     ]
-    assert {(result.dtype, result.pinned) for result in results} == {(torch.float16, True)}
+    assert {(result.dtype, result.pinned) for result in results} == {(dtypes.float16, True)}
 
 
 def test_slices_of_stored_bytes_stay_verbatim_and_fetch_only_their_own(stored):
-    table = lazy.reshape(stored[torch.float16][0], (256, 256))
+    table = lazy.reshape(stored[dtypes.float16][0], (256, 256))
     rows = lazy.concat([lazy.narrow(table, 0, 200, 2), lazy.narrow(table, 0, 3, 1)])
     assert rows.verbatim
-    assert Reading(rows, 0, rows.numel).stored_bytes == 3 * 256 * 2
+    assert sum(len(buffer) for _, buffer in Reading(rows, 0, rows.numel).wanted()) == 3 * 256 * 2
 
 
 def test_the_memory_of_a_tile_does_not_grow_with_the_number_of_sources():
-    terms = [lazy.zeros((2**24,), torch.float32)] * 100
+    terms = [lazy.zeros((2**24,), dtypes.float32)] * 100
     total = lazy.map_rows(lambda _, *tiles: sum(tiles), terms)
     assert Reading(total, 0, total.grain).memory < 8 * 2**20
 
 
 def test_row_tiles_cover_each_row_once(stored):
-    tensor, values = stored[torch.float32]
+    tensor, values = stored[dtypes.float32]
     with mock.patch.object(passes, "_PASS_ELEMENTS", 5000):
         slices, tiles = zip(*lazy.row_tiles(lazy.reshape(tensor, (512, 128))), strict=True)
     assert len(tiles) > 1
@@ -159,5 +160,5 @@ def test_row_tiles_cover_each_row_once(stored):
 def test_a_resident_value_is_made_once():
     make = mock.Mock(return_value=torch.ones(2))
     resident = lazy.Resident(make)
-    assert [resident.like(torch.zeros(1, dtype=dtype)).dtype for dtype in DTYPES] == DTYPES
+    assert [dtypes.dtype_of(resident.like(torch.zeros(1, dtype=dtype.in_torch))) for dtype in DTYPES] == DTYPES
     assert make.call_count == 1

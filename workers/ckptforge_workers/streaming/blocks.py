@@ -8,6 +8,8 @@ from ckptforge_workers.streaming.files import Deferred, OutputFile, Values
 from ckptforge_workers.tensors.arithmetic import TILE_ELEMENTS
 from ckptforge_workers.tensors.lazy import Reading
 
+_MOST_COMPUTED = 128  # in a block. More tiny tensors than this are made no sooner, and only take room
+
 
 @dataclass(frozen=True, slots=True)
 class Segment:
@@ -17,6 +19,7 @@ class Segment:
     size: int
     memory: int
     reading: Reading | None = None
+    passing: int = 0
 
 
 @dataclass(slots=True)
@@ -25,11 +28,18 @@ class Block:
     segments: list[Segment] = field(default_factory=list)
     size: int = 0
     memory: int = 0
+    passing: int = 0
+    computed: int = 0
+
+    def memory_with(self, segment: Segment) -> int:
+        """Segments are computed in turn, so of what each needs only meanwhile, the largest counts."""
+        return self.memory + segment.memory - min(self.passing, segment.passing)
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)
         self.size += segment.size
-        self.memory += segment.memory
+        self.memory, self.passing = self.memory_with(segment), max(self.passing, segment.passing)
+        self.computed += isinstance(segment.piece, Values) and not segment.piece.tensor.stored_as
 
     def places(self) -> Iterator[tuple[Segment, slice]]:
         offset = 0
@@ -43,7 +53,7 @@ def cut(file: OutputFile, most_memory: int) -> Iterator[Block]:
     block = Block(0)
     for piece in file.pieces:
         for segment in _segments(piece, most_memory):
-            if block.segments and block.memory + segment.memory > most_memory:
+            if block.segments and (block.memory_with(segment) > most_memory or block.computed == _MOST_COMPUTED):
                 yield block
                 block = Block(block.offset + block.size)
             block.add(segment)
@@ -66,7 +76,7 @@ def _value_segments(piece: Values, most_memory: int) -> Iterator[Segment]:
     tensor, start = piece.tensor, 0
     count = most_memory // tensor.dtype.itemsize
     while start < tensor.numel:
-        if not tensor.verbatim:
+        if not tensor.stored_as:
             count = min(count, TILE_ELEMENTS)  # so that it is still in the core's cache when it is rounded and checked
         count = min(max(1, count // tensor.grain) * tensor.grain, tensor.numel - start)
         segment = _segment(piece, start, start + count)
@@ -81,7 +91,7 @@ def _value_segments(piece: Values, most_memory: int) -> Iterator[Segment]:
 def _segment(piece: Values, start: int, stop: int) -> Segment:
     reading = Reading(piece.tensor, start, stop)
     size = (stop - start) * piece.tensor.dtype.itemsize
-    return Segment(piece, size, reading.memory + (0 if piece.tensor.verbatim else size), reading)
+    return Segment(piece, size, reading.memory + (0 if piece.tensor.verbatim else size), reading, reading.passing)
 
 
 def largest_grain(file: OutputFile) -> int:

@@ -1,42 +1,64 @@
 """The one place where values are computed, held to the plan, rounded to their dtype and checked."""
 
+from __future__ import annotations
+
+import math
 import re
 import threading
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.streaming.files import Values
 from ckptforge_workers.streaming.non_finite import Leeway
-from ckptforge_workers.tensors import CPU, dtype_name
+from ckptforge_workers.tensors import CPU, LazyTensor, dtypes
+from ckptforge_workers.tensors.bits import Bits, Bytes, are_finite, in_torch, round_to_bfloat16
+from ckptforge_workers.tensors.dtypes import dtype_of
 from ckptforge_workers.tensors.lazy import Reading
-from ckptforge_workers.tensors.passes import all_finite, widened
+from ckptforge_workers.tensors.on_demand import Device, is_loaded, make_thread_exact, torch
+from ckptforge_workers.tensors.passes import widened
 
 # Only torch's own allocator raises OutOfMemoryError. A GPU that others have filled fails earlier, in these words.
 _DEVICE_FULL = re.compile("CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 
 
+def needs_torch(tensor: LazyTensor) -> bool:
+    is_narrowed = tensor.stored_as is dtypes.float32 and tensor.dtype is dtypes.bfloat16
+    return not (tensor.stored_as is tensor.dtype or is_narrowed)
+
+
 class Evaluator:
     """Shared by the pipeline's threads."""
 
-    def __init__(self, device: torch.device, findings: Findings, leeway: Leeway) -> None:
+    def __init__(self, device: str, findings: Findings, leeway: Leeway) -> None:
         self.device = device
         self._findings, self._leeway = findings, leeway
         self._per_thread = threading.local()
 
-    def fill(self, piece: Values, reading: Reading, data: torch.Tensor) -> None:
+    def fill(self, piece: Values, reading: Reading, data: Bytes) -> None:
         """Put a fetched reading's values into `data`, its bytes in the file. Verbatim ones are there already."""
         tensor = piece.tensor
-        target = data.view(tensor.dtype)
-        if not tensor.verbatim:
-            self._compute(piece, reading, target)
-        if tensor.is_float and piece.name not in self._leeway.opaque and not all_finite(target):
-            self._judge(piece.name, reading, target)
+        target = data.view(tensor.dtype.bits)
+        if not tensor.verbatim and not self._moved(tensor, reading, target):
+            self._compute(piece, reading, in_torch(target, tensor.dtype))
+        if piece.name not in self._leeway.opaque and not are_finite(target, tensor.dtype):
+            self._judge(piece.name, reading, in_torch(target, tensor.dtype))
+
+    def _moved(self, tensor: LazyTensor, reading: Reading, target: Bits) -> bool:
+        """False where it is left to torch."""
+        if tensor.stored_as is tensor.dtype:
+            target[:] = reading.bits().reshape(target.shape)
+            return True
+        if not (is_loaded() or needs_torch(tensor)):  # torch gives the same bits sooner, once it is there
+            wide = reading.bits().reshape(target.shape)
+            if not math.isnan(wide.view("f4").max()):
+                round_to_bfloat16(wide, target)
+                return True
+        return False
 
     def _compute(self, piece: Values, reading: Reading, target: torch.Tensor) -> None:
-        device = self.device
-        if device.type == "cuda":
+        make_thread_exact()
+        if (name := self.device) != CPU:  # read once, since another thread may give the GPU up
+            device = torch.device(name)
             try:
                 # A stream for each thread lets one block's copies overlap another's arithmetic.
                 with torch.cuda.stream(self._stream(device)):
@@ -61,10 +83,11 @@ class Evaluator:
         unrounded = widened(reading.value(CPU))
         overflowed = unrounded[~widened(target).isfinite() & unrounded.isfinite()]
         if overflowed.numel():
-            message = f"{name} holds {overflowed[0].item():g}, which {dtype_name(target.dtype)} cannot."
+            message = f"{name} holds {overflowed[0].item():g}, which {dtype_of(target)} cannot."
             raise ConversionError("non_finite", f"{message} Use a dtype with more range, or `cast` this tensor to one.")
-        if all(map(all_finite, reading.stored_values())):
-            raise ConversionError("non_finite", f"Computing {name} gave NaN or infinity from finite values.")
+        if all(are_finite(*stored) for stored in reading.stored_values()):
+            message = f"Computing {name} gave NaN or infinity from finite values."
+            raise ConversionError("non_finite", f"{message} Check the recipe's scales and weights.")
         if name not in self._leeway.infinite or unrounded.isnan().any():
             message = (
                 f"{name} holds NaN or infinity, as it does in the source. Use a save from before the run diverged."
@@ -72,13 +95,14 @@ class Evaluator:
             self._findings.refuse("non_finite", message, "non_finite")
 
 
-def _round_into(target: torch.Tensor, piece: Values, value: torch.Tensor, device: torch.device) -> None:
+def _round_into(target: torch.Tensor, piece: Values, value: torch.Tensor, device: Device) -> None:
     if value.shape != target.shape or (value.dtype != target.dtype and not piece.tensor.is_float):
-        made = f"{value.numel():,} {dtype_name(value.dtype)} values"
-        raise ConversionError("internal_error", f"A step made {made} for part of {piece.name}, which is not its plan.")
+        made = f"{value.numel():,} {dtype_of(value)} values"
+        message = f"A step made {made} for part of {piece.name}, which is not its plan. Please report this."
+        raise ConversionError("internal_error", message)
     if value.dtype == target.dtype:
         target.view(torch.uint8).copy_(value.contiguous().view(torch.uint8))  # not every dtype has a copy kernel
-    elif device.type == "cuda":
+    elif device != CPU:
         target.copy_(value.to(device, non_blocking=True).to(target.dtype))
     else:
         target.copy_(value)

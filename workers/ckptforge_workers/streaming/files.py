@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
 from ckptforge.storage import File
 from ckptforge_workers.checkpoint import SideFile
-from ckptforge_workers.tensors import LazyTensor, Stored
+from ckptforge_workers.tensors import LazyTensor, Stored, dtypes
 
 
 @dataclass
@@ -20,7 +18,7 @@ class Crc32:
         self.value = zlib.crc32(data, self.value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Values:
     """A tensor's values. Its offset in the file must be a multiple of its item size."""
 
@@ -58,7 +56,7 @@ class OutputFile:
 
 def copy_of(name: str, content: SideFile) -> OutputFile:
     if isinstance(content, File):
-        return OutputFile(name, [Values(name, Stored(content, 0, (content.size,), torch.uint8))])
+        return OutputFile(name, [Values(name, Stored(content, 0, (content.size,), dtypes.uint8))])
     return OutputFile(name, [content])
 
 

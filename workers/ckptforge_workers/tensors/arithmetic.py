@@ -1,5 +1,7 @@
 """Primitives that compute. They work on fixed tiles, so results never depend on how reads are cut."""
 
+from __future__ import annotations
+
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -8,10 +10,12 @@ from functools import lru_cache
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
-import torch
+import numpy as np
 
-from ckptforge_workers.tensors.dtypes import working_dtype
-from ckptforge_workers.tensors.lazy import CPU, LazyTensor, Range, Shape
+from ckptforge_workers.tensors.bits import Bits, bits_of
+from ckptforge_workers.tensors.dtypes import DType, dtype_of, working_dtype
+from ckptforge_workers.tensors.lazy import LazyTensor, Range, Shape
+from ckptforge_workers.tensors.on_demand import CPU, Device, torch
 
 TILE_ELEMENTS = 2**18  # 1 MiB of float32, which stays in a core's cache
 # torch loads its GPU solvers on the first call, and crashes if two threads make that at once.
@@ -21,14 +25,14 @@ _gpu_turn = threading.Lock()
 class Tiled(LazyTensor):
     """The result and every source are seen as `rows` rows. A tile of result rows needs the same source rows."""
 
-    __slots__ = ("_arithmetic", "_compute", "_rows", "_sources", "_tile_rows", "_width", "_widths", "copies")
+    __slots__ = ("_arithmetic", "_compute", "_rows", "_sources", "_tile_rows", "_width", "copies")
 
     def __init__(
         self,
         compute: Callable[..., torch.Tensor],
         sources: Sequence[LazyTensor],
         shape: Sequence[int],
-        dtype: torch.dtype,
+        dtype: DType,
         rows: int,
         *,
         arithmetic: bool,
@@ -38,12 +42,15 @@ class Tiled(LazyTensor):
         self._rows = rows = max(1, rows)
         assert all(count % rows == 0 for count in (math.prod(shape), *(source.numel for source in sources)))
         self._width = math.prod(shape) // rows
-        self._widths = tuple(source.numel // rows for source in sources)
         self._tile_rows = max(1, TILE_ELEMENTS // max(1, self._width, *self._widths, sum(self._widths) // 4))
         rows_for_grains = [source.grain // max(1, width) for source, width in zip(sources, self._widths, strict=True)]
         tiles = -(-max([1, *rows_for_grains]) // self._tile_rows)
         grain = min(rows, tiles * self._tile_rows) * self._width
         super().__init__(shape, dtype, grain=grain, pinned=any(source.pinned for source in sources))
+
+    @property
+    def _widths(self) -> list[int]:
+        return [source.numel // self._rows for source in self._sources]
 
     def _tiles(self, start: int, stop: int) -> tuple[int, int]:
         tile = self._tile_rows * self._width
@@ -54,10 +61,10 @@ class Tiled(LazyTensor):
         pairs = zip(self._sources, self._widths, strict=True)
         return [Range(source, first * width, end * width) for source, width in pairs]
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: Device) -> torch.Tensor:
         first, end = self._tiles(start, stop)
         tables = [value.view(end - first, width) for value, width in zip(values, self._widths, strict=True)]
-        working = working_dtype(self.dtype, *(value.dtype for value in values))
+        working = working_dtype(self.dtype, *map(dtype_of, values)).in_torch
         results = []
         for row in range(first, end, self._tile_rows):
             rows = slice(row, min(end, row + self._tile_rows))
@@ -76,7 +83,7 @@ def map_rows(
     *,
     rows: int | None = None,
     shape: Sequence[int] | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: DType | None = None,
 ) -> LazyTensor:
     """Streamed arithmetic: `compute(row_slice, *tiles)` returns those rows of the result, unrounded.
 
@@ -94,7 +101,7 @@ def map_whole(
     sources: Sequence[LazyTensor],
     *,
     shape: Sequence[int] | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: DType | None = None,
     overhead: int = 3,
 ) -> LazyTensor:
     """Arithmetic that needs whole tensors: `compute(*values)`, each a private copy in its own shape.
@@ -113,19 +120,23 @@ def map_whole(
 class _Retyped(LazyTensor):
     copies = 0
 
-    def __init__(self, source: LazyTensor, dtype: torch.dtype, pinned: bool) -> None:
+    def __init__(self, source: LazyTensor, dtype: DType, pinned: bool) -> None:
         verbatim = source.verbatim and source.dtype == dtype
-        super().__init__(source.shape, dtype, grain=source.grain, verbatim=verbatim, pinned=pinned)
+        stored_as = source.stored_as if dtype.is_float or source.stored_as is dtype else None
+        super().__init__(source.shape, dtype, grain=source.grain, verbatim=verbatim, pinned=pinned, stored_as=stored_as)
         self.source = source
 
     def inputs(self, start: int, stop: int) -> list[Range]:
         return [Range(self.source, start, stop)]
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        return values[0] if self.is_float else values[0].to(self.dtype)
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: Device) -> torch.Tensor:
+        return values[0] if self.is_float else values[0].to(self.dtype.in_torch)
+
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
+        return values[0]
 
 
-def retype(source: LazyTensor, dtype: torch.dtype, *, pinned: bool = False) -> LazyTensor:
+def retype(source: LazyTensor, dtype: DType, *, pinned: bool = False) -> LazyTensor:
     """The same values, to be written as `dtype`. Only the writer rounds, so each value is rounded once."""
     if (source.dtype, source.pinned) == (dtype, pinned):
         return source
@@ -133,25 +144,25 @@ def retype(source: LazyTensor, dtype: torch.dtype, *, pinned: bool = False) -> L
 
 
 class _Generated(LazyTensor):
-    def __init__(self, make: Callable[[int, int], torch.Tensor], shape: Sequence[int], dtype: torch.dtype) -> None:
-        super().__init__(shape, dtype)
+    def __init__(self, make: Callable[[int, int], Bits], shape: Sequence[int], dtype: DType) -> None:
+        super().__init__(shape, dtype, stored_as=dtype)
         self._make = make
 
     def inputs(self, start: int, stop: int) -> list[Range]:
         return []
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
         return self._make(start, stop)
 
 
 def constant(value: torch.Tensor) -> LazyTensor:
     """A value that is already in memory."""
-    flat = value.contiguous().view(-1)
-    return _Generated(lambda start, stop: flat[start:stop], value.shape, value.dtype)
+    flat = bits_of(value)
+    return _Generated(lambda start, stop: flat[start:stop], value.shape, dtype_of(value))
 
 
-def zeros(shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
-    return _Generated(lambda start, stop: torch.zeros(stop - start, dtype=dtype), shape, dtype)
+def zeros(shape: Sequence[int], dtype: DType) -> LazyTensor:
+    return _Generated(lambda start, stop: np.zeros(stop - start, dtype.bits), shape, dtype)
 
 
 class Resident:
@@ -159,15 +170,16 @@ class Resident:
 
     def __init__(self, value: torch.Tensor | Callable[[], torch.Tensor]) -> None:
         self._value = value
-        self._copies: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
+        self._copies: dict[tuple[Device, torch.dtype | None], torch.Tensor] = {}
         self._lock = threading.Lock()
 
-    def get(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def get(self, device: Device = CPU, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """In float32, unless told."""
         with self._lock:
             if not isinstance(self._value, torch.Tensor):
                 self._value = self._value()
             if (device, dtype) not in self._copies:
-                self._copies[device, dtype] = self._value.to(device, dtype)
+                self._copies[device, dtype] = self._value.to(device, dtype or torch.float32)
             return self._copies[device, dtype]
 
     def like(self, tile: torch.Tensor) -> torch.Tensor:
@@ -190,7 +202,7 @@ class ResidentView:
     def __len__(self) -> int:
         return self._layout[1][0]
 
-    def get(self, device: torch.device = CPU) -> torch.Tensor:
+    def get(self, device: Device = CPU) -> torch.Tensor:
         dtype, shape, strides = self._layout
         return self._whole.get(device, dtype).as_strided(shape, strides, self._offset)
 

@@ -1,13 +1,15 @@
 """Arithmetic on quantization blocks. Unlike `map_rows` it keeps dtypes, so packed integers arrive whole."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from ckptforge_workers.tensors.arithmetic import TILE_ELEMENTS
+from ckptforge_workers.tensors.dtypes import DType
 from ckptforge_workers.tensors.lazy import LazyTensor, Range
+from ckptforge_workers.tensors.on_demand import Device, torch
 
 
 class PerBlock(NamedTuple):
@@ -25,7 +27,7 @@ class Layout(NamedTuple):
     """A result, in which each block has `size` elements. The last block may be short."""
 
     shape: Sequence[int]
-    dtype: torch.dtype
+    dtype: DType
     size: int
 
 
@@ -46,7 +48,7 @@ class Blockwise(LazyTensor):
             for source in self._sources
         ]
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: Device) -> torch.Tensor:
         first, end = self._blocks(start, stop)
         tables = [
             _table(source, value, first, end, device) for source, value in zip(self._sources, values, strict=True)
@@ -61,10 +63,10 @@ class Blockwise(LazyTensor):
         return joined[start - first * self._size : stop - first * self._size]
 
 
-def _table(source: PerBlock, value: torch.Tensor, first: int, end: int, device: torch.device) -> torch.Tensor:
+def _table(source: PerBlock, value: torch.Tensor, first: int, end: int, device: Device) -> torch.Tensor:
     """A row for each block."""
     start, stop = source.runs(first, end)
-    value = value.to(device, source.tensor.dtype, non_blocking=True)
+    value = value.to(device, source.tensor.dtype.in_torch, non_blocking=True)
     if short := (stop - start) * source.size - value.numel():
         value = torch.cat((value, value.new_zeros(short)))
     table = value.view(stop - start, source.size)

@@ -1,22 +1,26 @@
 """Checks a stored CRC from the ranges that a job reads anyway, in any order and on any thread."""
 
 import threading
+from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple, Protocol
+from weakref import WeakSet
 
 from zlib_ng.zlib_ng import crc32_combine
 
 from ckptforge.errors import ConversionError
-from ckptforge.storage import File
-from ckptforge.storage.watch import crc_of
+from ckptforge.storage import File, Storage
+from ckptforge.storage.crcs import Run, crc_of, joined, read_crc
 
 # Padding keeps a job from reading quite all of a ZeRO partition. This little is fetched to make the check possible.
 _MOST_UNWANTED_BYTES = 64 * 2**10
 _MOST_UNWANTED_SHARE = 64
 _STOP = attrgetter("stop")
 _lock = threading.Lock()  # one for all: it is held only briefly, and a checkpoint can have a million checksums
+_begun: WeakSet["Checksum"] = WeakSet()
 
 
 class Check(Protocol):
@@ -29,22 +33,37 @@ class Check(Protocol):
     def add(self, offset: int, buffers: Sequence[memoryview], crc: int | None = None) -> None: ...
 
 
-class _Run(NamedTuple):
+class PartlyRead(NamedTuple):
+    """What one process has counted toward a checksum that takes the reads of others as well."""
+
+    uri: str
     start: int
-    stop: int
-    crc: int
+    size: int
+    expected: int
+    name: str
+    runs: list[Run]
 
 
 class Checksum:
     """Of `size` bytes from `offset`. Offsets are the file's. While `expected` is 0, nothing is known of them."""
 
-    __slots__ = ("_file", "_has_fetched_rest", "_missing", "_name", "_runs", "_start", "_stop", "expected")
+    __slots__ = (
+        "__weakref__",
+        "_file",
+        "_has_fetched_rest",
+        "_missing",
+        "_name",
+        "_runs",
+        "_start",
+        "_stop",
+        "expected",
+    )
 
     def __init__(self, file: File, offset: int, size: int, expected: int, name: str) -> None:
         self._file, self._name = file, name
         self.expected = expected
         self._start, self._stop = offset, offset + size
-        self._runs: list[_Run] = []  # in order, and neighbours joined
+        self._runs: list[Run] = []  # in order, and neighbours joined
         self._missing = size
         self._has_fetched_rest = False
 
@@ -68,6 +87,24 @@ class Checksum:
             is_counted = all(
                 self._count(start, end, crc_of(_cut(buffers, start - offset, end - offset))) for start, end in gaps
             )
+        self._judge()
+
+    def add_counted(self, runs: Iterable[Run]) -> None:
+        """Instead of `add`: what other checksums of the same bytes have counted. Only overlaps are read again."""
+        reached = self._start
+        for start, stop, crc in sorted(runs, key=lambda run: (run.start, -run.stop)):
+            if stop > reached:
+                overlap = read_crc(self._file.read_into, start, reached)
+                self._count(max(start, reached), stop, crc ^ crc32_combine(overlap, 0, stop - reached))
+                reached = stop
+        self._judge()
+
+    def so_far(self, storage: Storage) -> PartlyRead | None:
+        if self._file.storage is not storage or self.is_done:
+            return None
+        return PartlyRead(self._file.uri, *self.span, self.expected, self._name, list(self._runs))
+
+    def _judge(self) -> None:
         if self._missing:
             self._fetch_small_rest()
         elif self.expected and self._runs[0].crc != self.expected:
@@ -88,18 +125,20 @@ class Checksum:
     def _count(self, start: int, stop: int, crc: int) -> bool:
         """False if another thread has counted some of these bytes in the meantime."""
         with _lock:
-            runs, run = self._runs, _Run(start, stop, crc)
+            runs, run = self._runs, Run(start, stop, crc)
             first = end = bisect_right(runs, start, key=_STOP)
             if end < len(runs) and runs[end].start < stop:
                 return False
             if first and runs[first - 1].stop == start:
                 first -= 1
-                run = _joined(runs[first], run)
+                run = joined(runs[first], run)
             if end < len(runs) and runs[end].start == stop:
-                run = _joined(run, runs[end])
+                run = joined(run, runs[end])
                 end += 1
-            runs[first:end] = [run]
             self._missing -= stop - start
+            if self._missing and not runs:
+                _begun.add(self)
+            runs[first:end] = [run]
             return True
 
     def _fetch_small_rest(self) -> None:
@@ -130,8 +169,24 @@ class TransientChecksum(NamedTuple):
             self.begun.pop(start, None)
 
 
-def _joined(left: _Run, right: _Run) -> _Run:
-    return _Run(left.start, right.stop, crc32_combine(left.crc, right.crc, right.stop - right.start))
+def partly_read(storage: Storage) -> list[PartlyRead]:
+    with _lock:
+        return [part for checksum in _begun if (part := checksum.so_far(storage))]
+
+
+def check_together(parts: Iterable[PartlyRead], storage: Storage) -> None:
+    """Raises for bytes that the processes have read between them, and that are not as saved."""
+    counted: dict[tuple[str, int, int], array[int]] = {}  # three numbers for each run, of which every shard has some
+    known: dict[tuple[str, int, int], PartlyRead] = {}
+    for part in parts:
+        span = part.uri, part.start, part.size
+        counted.setdefault(span, array("q")).extend(chain.from_iterable(part.runs))
+        if part.expected or span not in known:
+            known[span] = part
+    for (uri, start, size), part in known.items():
+        numbers = iter(counted[uri, start, size])
+        checksum = Checksum(storage.open(storage.opened[uri]), start, size, part.expected, part.name)
+        checksum.add_counted(map(Run, numbers, numbers, numbers))
 
 
 def _cut(buffers: Sequence[memoryview], start: int, stop: int) -> Sequence[memoryview]:

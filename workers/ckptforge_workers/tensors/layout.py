@@ -1,16 +1,21 @@
 """Primitives that move elements and do no arithmetic."""
 
+from __future__ import annotations
+
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-import torch
+import numpy as np
 
+from ckptforge_workers.tensors import dtypes
 from ckptforge_workers.tensors.arithmetic import Tiled
-from ckptforge_workers.tensors.dtypes import common_dtype
+from ckptforge_workers.tensors.bits import Bits
+from ckptforge_workers.tensors.dtypes import DType, common_dtype, dtype_of
 from ckptforge_workers.tensors.fetching import Extent, Stripe
 from ckptforge_workers.tensors.lazy import LazyTensor, Range, Stored
+from ckptforge_workers.tensors.on_demand import Device, torch
 
 _SMALL_SHARE_BYTES = 4096  # copying this much is quicker than giving it a buffer of its own
 
@@ -18,9 +23,16 @@ _SMALL_SHARE_BYTES = 4096  # copying this much is quicker than giving it a buffe
 def _cat(values: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
     if len(values) == 1:
         return values[0]
-    dtype = common_dtype(value.dtype for value in values)
+    dtype = common_dtype(map(dtype_of, values)).in_torch
     device = next((value.device for value in values if not value.is_cpu), values[0].device)
     return torch.cat([value.to(device, dtype) for value in values], axis)
+
+
+def _stored_alike(parts: Sequence[LazyTensor], dtype: DType) -> DType | None:
+    """The one dtype that they are all stored as, if `_Pieces.combine` would leave that as it is."""
+    stored_as = parts[0].stored_as
+    is_kept = stored_as is dtype or (dtype.is_float and dtype is not dtypes.float64)
+    return stored_as if is_kept and all(part.stored_as is stored_as for part in parts) else None
 
 
 class _Pieces(LazyTensor):
@@ -30,12 +42,16 @@ class _Pieces(LazyTensor):
         pinned = [part for part in parts if part.pinned]
         dtype = common_dtype(part.dtype for part in pinned or parts)
         verbatim = all(part.verbatim and part.dtype == dtype for part in parts)
-        super().__init__(shape, dtype, grain=max(part.grain for part in parts), verbatim=verbatim, pinned=bool(pinned))
+        grain, stored_as = max(part.grain for part in parts), _stored_alike(parts, dtype)
+        super().__init__(shape, dtype, grain=grain, verbatim=verbatim, pinned=bool(pinned), stored_as=stored_as)
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: Device) -> torch.Tensor:
         # A range that lies in a narrower part must not come out differently from one that also meets a wider part.
-        widened = not self.is_float or self.dtype == torch.float64
-        return _cat([value.to(self.dtype) for value in values] if widened else values)
+        widened = not self.is_float or self.dtype is dtypes.float64
+        return _cat([value.to(self.dtype.in_torch) for value in values] if widened else values)
+
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
+        return values[0] if len(values) == 1 else np.concatenate(values)
 
 
 class _Window(_Pieces):
@@ -96,7 +112,7 @@ class _Strided(LazyTensor):
         # Rows that interleave in storage, as in a transpose, would each fetch nearly all of it.
         interleaved = 0 < strides[0] < self._row_span // 2
         grain = math.prod(shape) if interleaved else self._row
-        super().__init__(shape, source.dtype, grain=grain, pinned=source.pinned)
+        super().__init__(shape, source.dtype, grain=grain, pinned=source.pinned, stored_as=source.stored_as)
 
     def _rows(self, start: int, stop: int) -> tuple[int, int]:
         return start // self._row, -(-stop // self._row)
@@ -106,10 +122,34 @@ class _Strided(LazyTensor):
         origin = self._offset + first * self._strides[0]
         return [Range(self._source, origin, origin + (end - first - 1) * self._strides[0] + self._row_span)]
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: Device) -> torch.Tensor:
         first, end = self._rows(start, stop)
         rows = values[0].as_strided((end - first, *self.shape[1:]), self._strides)
         return rows.contiguous().view(-1)[start - first * self._row : stop - first * self._row]
+
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
+        first, end = self._rows(start, stop)
+        strides = [stride * values[0].itemsize for stride in self._strides]
+        rows = np.lib.stride_tricks.as_strided(values[0], (end - first, *self.shape[1:]), strides)
+        return rows.ravel()[start - first * self._row : stop - first * self._row]
+
+
+class _Columns(Tiled):
+    """Each row is made of the same row of every source: a run of their columns, side by side."""
+
+    def __init__(
+        self, sources: Sequence[LazyTensor], columns: slice, shape: Sequence[int], dtype: DType, rows: int
+    ) -> None:
+        super().__init__(lambda _, *tiles: _cat(tiles, 1)[:, columns], sources, shape, dtype, rows, arithmetic=False)
+        self._columns = columns
+        if all(source.stored_as is sources[0].stored_as for source in sources):
+            self.stored_as = sources[0].stored_as
+
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
+        first, end = self._tiles(start, stop)
+        tables = [value.reshape(end - first, width) for value, width in zip(values, self._widths, strict=True)]
+        joined = tables[0] if len(tables) == 1 else np.concatenate(tables, 1)
+        return joined[:, self._columns].ravel()[start - first * self._width : stop - first * self._width]
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -144,7 +184,7 @@ def narrow(source: LazyTensor, axis: int, start: int, length: int) -> LazyTensor
     if outer == 1:
         return window(source, start * inner, shape)
     columns = slice(start * inner, (start + length) * inner)
-    return Tiled(lambda _, rows: rows[:, columns], [source], shape, source.dtype, outer, arithmetic=False)
+    return _Columns([source], columns, shape, source.dtype, outer)
 
 
 def concat(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
@@ -157,7 +197,7 @@ def concat(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     outer = math.prod(first[:axis])
     if outer == 1:
         return chain
-    return Tiled(lambda _, *rows: _cat(rows, 1), parts, chain.shape, chain.dtype, outer, arithmetic=False)
+    return _Columns(parts, slice(None), chain.shape, chain.dtype, outer)
 
 
 def striped(parts: Sequence[Stored], offset: int, shape: Sequence[int]) -> LazyTensor:

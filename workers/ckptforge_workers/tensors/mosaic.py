@@ -13,10 +13,10 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
-import torch
 
 from ckptforge import limits
+from ckptforge_workers.tensors.bits import Bits
+from ckptforge_workers.tensors.dtypes import DType
 from ckptforge_workers.tensors.lazy import LazyTensor, Range, Shape
 
 
@@ -94,7 +94,7 @@ def tiling_of(shape: Shape, boxes: tuple[Box, ...]) -> Tiling | None:
 
 
 class Mosaic(LazyTensor):
-    """`part(number)` gives the values of a box, and is called only when they are read.
+    """`part(number)` gives the stored values of a box, and is called only when they are read.
 
     `part_grain` is the largest grain among the parts, and `verbatim` says that all of them are so.
     """
@@ -102,7 +102,7 @@ class Mosaic(LazyTensor):
     def __init__(
         self,
         tiling: Tiling,
-        dtype: torch.dtype,
+        dtype: DType,
         part: Callable[[int], LazyTensor],
         *,
         part_grain: int = 1,
@@ -112,34 +112,32 @@ class Mosaic(LazyTensor):
         if part_grain > 1 and not tiling.is_flat:
             grain *= -(-math.prod(tiling.shape[1:]) // min(math.prod(box.shape[1:]) for box in tiling.boxes))
         grain = min(grain, math.prod(tiling.shape))
-        super().__init__(tiling.shape, dtype, grain=grain, verbatim=verbatim and tiling.is_flat)
+        super().__init__(tiling.shape, dtype, grain=grain, verbatim=verbatim and tiling.is_flat, stored_as=dtype)
         self._tiling, self._part = tiling, part
 
     def inputs(self, start: int, stop: int) -> list[Range]:
         return [Range(self._part(number), first, end) for number, first, end in self._tiling.runs(start, stop)]
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    def bytes_to_read(self, start: int, stop: int) -> int:
+        """One part stands for all."""
+        part = self._part(0)
+        return (stop - start) * part.bytes_to_read(0, part.numel) // part.numel
+
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
         if len(values) == 1:
             return values[0]
-        # As bytes, because not every dtype has a copy kernel.
-        parts = [value.contiguous().view(torch.uint8) for value in values]
         if self._tiling.is_flat:
-            return torch.cat(parts).view(self.dtype)
-        result = torch.empty((stop - start) * self.dtype.itemsize, dtype=torch.uint8)
-        unfilled = self._elements(result)
-        unused = list(map(self._elements, parts))
+            return np.concatenate(values)
+        result = unfilled = np.empty(stop - start, self.dtype.bits)
+        unused = list(values)
         boxes = [self._tiling.boxes[number] for number, _, _ in self._tiling.runs(start, stop)]
         for wanted in self._tiling.boxes_of_range(start, stop):
             target, unfilled = np.split(unfilled, [math.prod(wanted.shape)])
             for at, box in enumerate(boxes):
-                place = target.reshape(*wanted.shape, -1)[_overlap(wanted, box)]
-                count = math.prod(place.shape[:-1])
-                place[...] = unused[at][:count].reshape(place.shape)
-                unused[at] = unused[at][count:]
-        return result.view(self.dtype)
-
-    def _elements(self, data: torch.Tensor) -> npt.NDArray[np.uint8]:
-        return data.numpy().reshape(-1, self.dtype.itemsize)
+                place = target.reshape(wanted.shape)[_overlap(wanted, box)]
+                place[...] = unused[at][: place.size].reshape(place.shape)
+                unused[at] = unused[at][place.size :]
+        return result
 
 
 def _overlap(outer: Box, box: Box) -> tuple[slice, ...]:

@@ -1,14 +1,17 @@
 """A pass over one tensor, for results that need all of it: a norm, a mean, a hash."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
+import numpy as np
 
-from ckptforge_workers.tensors.dtypes import is_packed
+from ckptforge_workers.tensors.dtypes import dtype_of
 from ckptforge_workers.tensors.fetching import fetch
-from ckptforge_workers.tensors.lazy import CPU, LazyTensor, Reading
+from ckptforge_workers.tensors.lazy import LazyTensor, Reading
+from ckptforge_workers.tensors.on_demand import CPU, torch
 
 _PASS_ELEMENTS = 2**21
 _REQUEST_THREADS = 16
@@ -37,18 +40,22 @@ def same_values(one: LazyTensor, other: LazyTensor, span: slice = slice(None)) -
     step = 2**12  # a small first read, which usually settles it
     while start < count:
         stop = min(count, start + step)
-        if not torch.equal(*(tensor.read(start, stop).to(tensor.dtype).double() for tensor in (one, other))):
+        if not np.array_equal(one.numbers(start, stop), other.numbers(start, stop)):
             return False
         start, step = stop, max(_PASS_ELEMENTS // 2, one.grain, other.grain)
     return True
 
 
-def loaded_together(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, torch.Tensor]:
-    """Small tensors' values. Neighbours are fetched together: a request for each would be slow from a bucket."""
+def fetched_together(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, Reading]:
+    """Small tensors, whole. Neighbours are fetched together: a request for each would be slow from a bucket."""
     readings = {tensor: Reading(tensor, 0, tensor.numel) for tensor in tensors}
     with ThreadPoolExecutor(_REQUEST_THREADS, "request") as requests:
         fetch((piece for reading in readings.values() for piece in reading.wanted()), requests)
-    return {tensor: reading.value(CPU).view(tensor.shape) for tensor, reading in readings.items()}
+    return readings
+
+
+def loaded_together(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, torch.Tensor]:
+    return {tensor: reading.value(CPU).view(tensor.shape) for tensor, reading in fetched_together(tensors).items()}
 
 
 def _is_finite_e4m3(values: torch.Tensor) -> bool:
@@ -66,8 +73,13 @@ def widened(values: torch.Tensor) -> torch.Tensor:
 
 
 def all_finite(values: torch.Tensor) -> bool:
-    if not values.dtype.is_floating_point or is_packed(values.dtype) or not values.numel() or _is_finite_e4m3(values):
+    if not dtype_of(values).is_float or not values.numel() or _is_finite_e4m3(values):
         return True
     values = widened(values)
     # A sum is the cheapest pass that sees every value. It can also overflow, which the extremes then tell apart.
     return math.isfinite(values.sum().item()) or all(math.isfinite(end.item()) for end in values.aminmax())
+
+
+def magnitudes(rows: torch.Tensor) -> torch.Tensor:
+    """The largest of each row of float32, as a column. Their bits sort alike, and torch is quicker on integers."""
+    return rows.abs().view(torch.int32).amax(1, keepdim=True).view(torch.float32)
