@@ -30,7 +30,7 @@ def test_a_process_starts_a_helper_only_for_a_new_config_and_takes_it_along(tmp_
     def has_ended():
         return not psutil.pid_exists(int(helper)) or psutil.Process(int(helper)).status() == psutil.STATUS_ZOMBIE
 
-    wait_until(has_ended, "the helper's end")
+    wait_until(has_ended, "the helper's end", ignoring=[psutil.NoSuchProcess])
 
 
 def test_code_and_kernels_that_a_config_names_never_run(tmp_path):

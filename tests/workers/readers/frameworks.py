@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from ckptforge import Recipe
-from ckptforge_workers.cli.staging import StagedInputs
+from ckptforge.cli.staging import StagedInputs
 from tests.support.synthetic_megatron import random_weights
 
 FIXTURES = Path(__file__).parent / "fixtures"

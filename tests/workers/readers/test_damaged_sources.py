@@ -5,6 +5,7 @@ import random
 import shutil
 import zipfile
 import zlib
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 
 from ckptforge.storage import Storage
 from ckptforge_workers import convert, load
-from ckptforge_workers.tensors.checksums import Checksum
+from ckptforge_workers.tensors.checksums import Checksum, check_together, partly_read
 from tests.support.checks import EXAMPLE, assert_identical, read_model, refused
 from tests.support.servers import ROOT
 from tests.support.synthetic_zero import write_zero
@@ -112,6 +113,19 @@ def test_ranges_combine_in_any_order_and_with_any_overlap(ranges, is_damaged):
             read_all()
     else:
         read_all()
+
+
+@given(st.lists(st.tuples(st.integers(0, 59), st.integers(1, 59))), st.booleans())
+def test_ranges_that_different_processes_have_read_combine_too(ranges, is_damaged):
+    file, parts = Storage().file(__file__), []
+    data = memoryview(file.read(7, 60))
+    for start, length in [*ranges, (30, 30), (0, 30)]:
+        storage = Storage()
+        checksum = Checksum(storage.file(__file__), 7, 60, zlib.crc32(data) ^ is_damaged, "it")
+        checksum.add(7 + start, [data[start : start + length]])
+        parts += partly_read(storage)
+    with refused("corrupt_checkpoint") if is_damaged else nullcontext():
+        check_together(parts, file.storage)
 
 
 class Swappable:

@@ -13,6 +13,7 @@ from ckptforge_workers.readers.dcp import records
 from ckptforge_workers.readers.dcp.entries import DistributedCheckpoint
 from ckptforge_workers.readers.dcp.metadata import Metadata
 from ckptforge_workers.tensors import constant, narrow
+from ckptforge_workers.tensors.dtypes import dtype_of
 from ckptforge_workers.tensors.mosaic import Box, Mosaic, tiling_of
 from tests.support.checks import assert_identical, read_model, refused
 from tests.support.synthetic_fsdp import chunk_values, save_fsdp, shares
@@ -82,7 +83,9 @@ def test_any_range_of_any_grid(edges, data):
     whole = torch.arange(torch.Size(map(max, edges)).numel()).view(*map(max, edges))
     cells = data.draw(st.permutations(grid(*([0, *sorted(axis)] for axis in edges))))
     boxes = tuple(Box(tuple(edge.start for edge in cell), tuple(whole[cell].shape)) for cell in cells)
-    mosaic = Mosaic(tiling_of(tuple(whole.shape), boxes), whole.dtype, lambda at: constant(whole[cells[at]].clone()))
+    mosaic = Mosaic(
+        tiling_of(tuple(whole.shape), boxes), dtype_of(whole), lambda at: constant(whole[cells[at]].clone())
+    )
     start = data.draw(st.integers(0, whole.numel() - 1))
     stop = data.draw(st.integers(start + 1, whole.numel()))
     assert mosaic.read(start, stop).tolist() == list(range(start, stop))

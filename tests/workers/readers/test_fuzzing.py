@@ -1,16 +1,16 @@
 import json
 import subprocess
-import sys
 
 import pytest
 
+from tests.support import warm
 from tests.support.servers import ROOT
 from tests.workers.readers.fuzzing import TARGETS
 
 
 @pytest.fixture(scope="module")
 def report():
-    command = [sys.executable, "-m", "tests.workers.readers.fuzzing", "200"]
+    command = [*warm.python("training"), "-m", "tests.workers.readers.fuzzing", "200"]
     return json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True, timeout=280).stdout)
 
 

@@ -189,3 +189,13 @@ def test_a_staged_copy_is_whole(tmp_path, bucket, saver):
     source, names = staged(with_base(tmp_path / "run", LLAMA), bucket)
     assert names & {"params.json", ".metadata"}
     assert_identical(load(source), weights_of(LLAMA))
+
+
+def test_a_fused_attention_that_is_not_torchtitans(tmp_path):
+    """Meta's own loader, like gpt-fast, takes a bare wqkv for all queries, then all keys, then all values."""
+    state = as_meta(LLAMA)
+    for layer in ("layers.0.attention", "layers.1.attention"):
+        state[f"{layer}.wqkv.weight"] = torch.cat([state.pop(f"{layer}.w{letter}.weight") for letter in "qkv"])
+    save(tmp_path / "in" / "consolidated.00.pth", state)
+    with refused("unsupported_feature", "attention.wqkv"):
+        load(with_base(tmp_path / "in", LLAMA))

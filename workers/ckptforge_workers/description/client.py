@@ -63,13 +63,16 @@ def start_helper() -> str:
 
 
 def start_helper_for(locations: Iterable[str]) -> None:
-    """If a local config that is at or beside one of them has not been described before."""
+    """If a local config that is at or beside one of them has not been seen before."""
     for location in map(Path, locations):
         with suppress(OSError, ValueError, AttributeError, RecursionError):  # the reader will say what is wrong
             file = (location.parent if location.is_file() else location) / "config.json"
             config = json.loads(file.read_bytes()) if file.stat().st_size < limits.RECIPE_BYTES else {}
-            if config.get("model_type") and not _cache_file(_line("classes", config, {})).exists():
+            # A job may ask only about an edited config, as it does of a quantized model, so this one leaves a mark.
+            answer, mark = (_cache_file(_line(about, config, {})) for about in ("classes", "seen"))
+            if config.get("model_type") and not (answer.exists() or mark.exists()):
                 start_helper()
+                _remember(mark, b"")
 
 
 def ask(about: str, config: Mapping[str, Any], **details: Any) -> Any:

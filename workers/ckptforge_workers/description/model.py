@@ -12,6 +12,7 @@ from ckptforge_workers.description.client import Undescribed, ask
 from ckptforge_workers.description.fields import walk
 from ckptforge_workers.description.moves import Conversion
 from ckptforge_workers.tensors import Shape
+from ckptforge_workers.tensors.dtypes import DType
 
 _COUNTED = re.compile(r"(num|n)_(\w+_)?layers?$|^(encoder_|decoder_)?(layers|depth)$|num_labels")
 
@@ -104,6 +105,14 @@ class Model:
     def renamed(self, names: Iterable[str]) -> dict[str, str]:
         """The name in memory of each that the loader takes with no change to its values."""
         return dict(self._ask("renames", names=sorted(names)))
+
+    @cached_property
+    def read_directly(self) -> frozenset[str]:
+        """Weights that the model's code uses itself, and whose codes it would take for values."""
+        return frozenset(self._ask("read"))
+
+    def float32_when_loaded_in(self, dtype: DType) -> frozenset[str]:
+        return frozenset(self._ask("float32", built_in=dtype.name))
 
     @cached_property
     def as_saved(self) -> Placement:

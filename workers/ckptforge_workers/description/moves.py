@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import torch
-
 from ckptforge_workers.tensors import LazyTensor, Shape, concat, narrow, reshape, strided, window, zeros
+from ckptforge_workers.tensors.dtypes import DType
 
 Tensors = Mapping[str, LazyTensor]
 _LEAST_RUN = 2**14  # elements. Longer runs are joined by reference, so that they can be copied without a look at them.
@@ -75,7 +74,7 @@ class Conversion:
         return {name: stored[name] for name in self.sources}
 
 
-def _made(move: Move, inputs: list[LazyTensor], dtype: torch.dtype) -> LazyTensor:
+def _made(move: Move, inputs: list[LazyTensor], dtype: DType) -> LazyTensor:
     match move.kind:
         case "zeros":
             return zeros(move.shape, dtype)

@@ -1,7 +1,7 @@
 """What the names of PEFT's own tensors say, in a saved adapter and in a wrapped model's state dict."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from ckptforge.errors import ConversionError
@@ -60,9 +60,15 @@ def is_adapter_tensor(name: str) -> bool:
     return bool(_ANY_LORA.search(name) or parse_peft_key(name))
 
 
-def choose_adapter(keys: Iterable[PeftKey], wanted: str | None, how_to_choose: str) -> str | None:
+def choose_adapter(
+    keys: Mapping[str, PeftKey], tensors: Mapping[str, object], wanted: str | None, how_to_choose: str
+) -> str | None:
     """The name of the adapter to use; None when the keys carry no names."""
-    names = sorted({key.adapter for key in keys if key.adapter and key.role != "saved"})
+    last = {key: tensors[name] for name, key in keys.items()}  # a module may hold one model under two names
+    if twice := sorted(key.as_saved for name, key in keys.items() if last[key] != tensors[name]):
+        message = f"Several tensors are {twice[0]}, as in a state dict of two wrapped models, such as with an EMA."
+        raise ConversionError("ambiguous_input", f"{message} First `keep` the tensors of one.")
+    names = sorted({key.adapter for key in keys.values() if key.adapter and key.role != "saved"})
     if wanted and names and wanted not in names:
         raise ConversionError("tensor_not_found", f"No adapter is named {wanted!r}. There is: {listing(names)}.")
     if not wanted and len(names) > 1:

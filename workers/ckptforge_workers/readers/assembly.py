@@ -80,9 +80,10 @@ class Assembly:
 
     def read(self, files: Sequence[File], parts_in: Callable[[File], list[tuple[str, Part]]]) -> None:
         """A few files at a time, side by side."""
+        counted = files[0].storage.counted(parts_in, len(files))
         for first in range(0, len(files), _FILES_AT_ONCE):
             some = files[first : first + _FILES_AT_ONCE]
-            for file, parts in zip(some, some[0].store.for_each(parts_in, some), strict=True):
+            for file, parts in zip(some, some[0].store.for_each(counted, some), strict=True):
                 self.add(file, parts)
 
     def add(self, file: File, parts: Iterable[tuple[str, Part]]) -> None:

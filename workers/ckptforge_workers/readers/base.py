@@ -95,7 +95,7 @@ def _filled(trained: View, base: View) -> tuple[Checkpoint, list[Finding]]:
     if strangers and not matched and leftover.issuperset(strangers):
         uri = base.checkpoint.origin.source.uri
         message = f"The base {uri} has none of the checkpoint's tensors: {listing(strangers, 4)}."
-        advice = f"It has {listing(base.checkpoint.tensors, 4)}. Check that it is the model that was trained."
+        advice = f"It has {listing(base.checkpoint.tensors, 4)}. Give the model that was trained as `base`."
         raise ConversionError("ambiguous_input", f"{message} {advice}")
     return joined, found + _judge_strangers(strangers, leftover, taken, joined, base)
 
@@ -163,7 +163,7 @@ def _require_unsaved(checkpoint: Checkpoint, base: View | None) -> None:
     found = base.locate([*checkpoint.tensors, *unsaved]) if unsaved and base else {}
     if lost := [name for name in unsaved if name not in found]:
         message = f"Neither {checkpoint.origin.source.uri} nor its base stores values for {listing(lost)}."
-        raise ConversionError("incomplete_checkpoint", message)
+        raise ConversionError("incomplete_checkpoint", f"{message} Give a base that has them.")
 
 
 def _require_same_model(matched: Tensors, base: View, mixed: bool) -> None:

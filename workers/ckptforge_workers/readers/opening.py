@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
+from ckptforge.recipe.runs import choose_save, is_tracked, run_in
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.messages import did_you_mean, listing
 from ckptforge.storage import File, Folder, Storage, locations
@@ -19,7 +20,6 @@ from ckptforge_workers.readers.meta.consolidated import read_consolidated
 from ckptforge_workers.readers.meta.titan import read_titan_or_dcp
 from ckptforge_workers.readers.parts import refuse_broken_links, refuse_unfinished
 from ckptforge_workers.readers.reuse import read_saved_model
-from ckptforge_workers.readers.runs import choose_save, is_tracked, run_in
 from ckptforge_workers.readers.sharded_safetensors import read_sharded_safetensors
 from ckptforge_workers.readers.side_files import find_lineage, find_side_files
 from ckptforge_workers.readers.translation import translated
@@ -79,7 +79,8 @@ def read_source(source: Source, storage: Storage, config_will_do: bool = False) 
         return _with_surroundings(Checkpoint({}, Origin(source, "config")), found, None)
     if checkpoint is None:
         contents = listing([f"{name}/" for name in found.folder_names] + found.file_names) or "nothing"
-        raise ConversionError("unsupported_format", f"{found.uri} holds no checkpoint. It holds: {contents}.")
+        message = f"{found.uri} holds no checkpoint. It holds: {contents}. Give the checkpoint's own folder or file."
+        raise ConversionError("unsupported_format", message)
     return checkpoint
 
 

@@ -9,21 +9,22 @@ from ckptforge.errors import ConversionError
 from ckptforge.schemas.documents import parse_json_object
 from ckptforge.storage import File
 from ckptforge_workers.readers.torch_save.torch_pickle import as_shape, as_tensor_shape
-from ckptforge_workers.tensors import LazyTensor, Shape, Stored
-from ckptforge_workers.tensors.dtypes import BY_SAFETENSORS_CODE, is_packed
+from ckptforge_workers.tensors import LazyTensor, Shape, Stored, dtypes
+from ckptforge_workers.tensors.dtypes import BY_SAFETENSORS_CODE
 
 
 class _Entry(NamedTuple):
     code: str
     shape: tuple[Any, ...]
-    offsets: tuple[Any, ...]
+    start: Any
+    stop: Any
 
 
 def _compact(value: dict[str, Any]) -> _Entry | dict[str, Any]:
     """As it is parsed: the dicts and lists of a large header would be a job's peak of memory."""
     match value:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": list(offsets)}:
-            return _Entry(sys.intern(code), tuple(shape), tuple(offsets))
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]}:
+            return _Entry(sys.intern(code), tuple(shape), start, stop)
     return value
 
 
@@ -42,7 +43,8 @@ def read_safetensors(file: File) -> tuple[dict[str, LazyTensor], dict[str, Any]]
     for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes)):
         position = position + tensor.nbytes if tensor.offset == position else -1
     if position != file.size:
-        raise ConversionError("corrupt_checkpoint", f"{file.uri} is damaged: its tensors overlap or leave gaps.")
+        message = f"{file.uri} is damaged: its tensors overlap or leave gaps. Copy it again."
+        raise ConversionError("corrupt_checkpoint", message)
     return dict(tensors), metadata if isinstance(metadata, dict) else {}
 
 
@@ -51,16 +53,16 @@ def _tensor(file: File, data_offset: int, name: str, description: Any, shapes: d
         if not isinstance(description, _Entry):
             raise TypeError
         code, shape = description.code, as_tensor_shape(description.shape)
-        start, stop = as_shape(description.offsets)
+        start, stop = as_shape((description.start, description.stop))
         if code not in BY_SAFETENSORS_CODE:
             message = f"{name} in {file.uri} has a dtype that torch lacks: {code[:40]}."
             raise ConversionError("unsupported_feature", message)
         dtype = BY_SAFETENSORS_CODE[code]
-        if is_packed(dtype):
+        if dtype is dtypes.float4_pairs:
             shape = (*shape[:-1], shape[-1] // 2)
         if stop - start != math.prod(shape) * dtype.itemsize:
             raise ValueError
     except (TypeError, ValueError, IndexError) as error:
-        message = f"{file.uri} is damaged: the header's entry for {name} is not valid."
+        message = f"{file.uri} is damaged: the header's entry for {name} is not valid. Copy it again."
         raise ConversionError("corrupt_checkpoint", message) from error
     return Stored(file, data_offset + start, shapes.setdefault(shape, shape), dtype)

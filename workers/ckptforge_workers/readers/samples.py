@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-import torch
+import numpy as np
 
 from ckptforge.storage import Folder
 from ckptforge_workers.tensors import LazyTensor
@@ -16,8 +16,10 @@ def same_values(exact: LazyTensor, rounded: LazyTensor, rtol: float = 0) -> bool
     if exact.numel != rounded.numel or not (exact.is_float and rounded.is_float):
         return False
     start = exact.numel // 2  # the first row is often a padding token's zeros
-    ours, theirs = (tensor.read(start, min(start + _VALUES, exact.numel)) for tensor in (exact, rounded))
-    return torch.allclose(ours.to(theirs.dtype).double(), theirs.double(), rtol, rtol * 2**-17, equal_nan=True)
+    ours, theirs = (
+        tensor.numbers(start, min(start + _VALUES, exact.numel), rounded.dtype) for tensor in (exact, rounded)
+    )
+    return np.allclose(ours.astype(float), theirs.astype(float), rtol, rtol * 2**-17, equal_nan=True)
 
 
 def unlike_their_masters(module: Tensors, masters: Tensors, folder: Folder, rtol: float = 0) -> list[str]:

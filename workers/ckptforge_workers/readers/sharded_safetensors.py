@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ckptforge.errors import ConversionError
+from ckptforge.recipe.runs import step_of
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.documents import parse_json_object
 from ckptforge.schemas.messages import listing
@@ -12,13 +13,12 @@ from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.description.fitting import view_of
 from ckptforge_workers.findings import doubt
 from ckptforge_workers.readers.assembly import Assembly, Part
-from ckptforge_workers.readers.runs import step_of
 from ckptforge_workers.readers.safetensors_file import read_safetensors
 from ckptforge_workers.readers.sniffing import sniff
 from ckptforge_workers.readers.state_dicts import refuse_key
 from ckptforge_workers.readers.torch_save.torch_pickle import as_shape
 from ckptforge_workers.readers.translation import require_every_weight, with_findings
-from ckptforge_workers.tensors.dtypes import is_packed
+from ckptforge_workers.tensors import dtypes
 
 _SUBFOLDERS = ("model", "sharded")  # of a save's folder: NeMo AutoModel's and torchtitan's
 _SIDE_FILES, _UNFINISHED = ".hf_metadata", ".incomplete"  # NeMo AutoModel's
@@ -61,7 +61,7 @@ def _holder(folder: Folder) -> Folder | None:
 
 def _parts_in(file: File) -> list[tuple[str, Part]]:
     tensors, metadata = read_safetensors(file) if sniff(file) == "safetensors" else ({}, {})
-    if packed := [name for name, tensor in tensors.items() if is_packed(tensor.dtype)]:
+    if packed := [name for name, tensor in tensors.items() if tensor.dtype is dtypes.float4_pairs]:
         message = f"{listing(packed, 2)} in {file.uri} is in a packed dtype, whose parts cannot be joined."
         raise ConversionError("unsupported_feature", message)
     try:

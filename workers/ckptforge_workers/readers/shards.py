@@ -20,7 +20,7 @@ def read_index(index: File) -> dict[str, str]:
     refuse_lfs_pointer(index)
     homes = index.read_json().get("weight_map")
     if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
-        raise ConversionError("corrupt_checkpoint", f"{index.uri} has no valid weight_map.")
+        raise ConversionError("corrupt_checkpoint", f"{index.uri} has no valid weight_map. Copy it again.")
     limits.require_within(len(homes), limits.TENSORS, f"The number of tensors in {index.uri}")
     homes = {name: home.removeprefix("./") for name, home in homes.items()}
     for home in set(homes.values()):
@@ -34,7 +34,8 @@ def read_indexed(folder: Folder, index: File, read_shard: ReadShard) -> Checkpoi
     homes = read_index(index)
     checkpoint = _joined(folder, sorted(set(homes.values())), read_shard, f"{index.name} lists")
     if missing := [name for name in homes if name not in checkpoint.tensors]:
-        raise ConversionError("incomplete_checkpoint", f"No shard holds {listing(missing)}, which {index.uri} lists.")
+        message = f"No shard holds {listing(missing)}, which {index.uri} lists. Copy the folder again."
+        raise ConversionError("incomplete_checkpoint", message)
     return checkpoint
 
 
@@ -60,11 +61,12 @@ def _joined(folder: Folder, names: list[str], read_shard: ReadShard, reason: str
     if absent := [name[:200] for name in names if name not in folder.listing.files]:
         message = f"{folder.uri} lacks {listing(absent)}, which {reason}. Copy the folder again."
         raise ConversionError("incomplete_checkpoint", message)
-    shards = folder.store.for_each(read_shard, [file for name in names if (file := folder.file(name))])
+    shards = folder.read_each(read_shard, [file for name in names if (file := folder.file(name))])
     tensors: dict[str, LazyTensor] = {}
     for shard in shards:
         if twice := [name for name in shard.tensors if name in tensors]:
-            raise ConversionError("corrupt_checkpoint", f"Two shards in {folder.uri} hold {listing(twice)}.")
+            message = f"Two shards in {folder.uri} hold {listing(twice)}. Copy one save again, into an empty folder."
+            raise ConversionError("corrupt_checkpoint", message)
         tensors.update(shard.tensors)
     findings = tuple(finding for shard in shards for finding in shard.origin.findings)
     origin = replace(shards[0].origin, facts={"shards": len(shards)}, findings=findings)

@@ -35,7 +35,7 @@ def sniff(file: File) -> FileKind:
         state = "is empty" if not head else "is cut short" if any(head) else "starts with zeros"
         raise ConversionError("corrupt_checkpoint", f"{file.uri} {state}, as after an unfinished copy. Copy it again.")
     known = (what for start, what in _OTHER_FORMATS.items() if head.startswith(start))
-    what = next(known, "neither a torch.save nor a safetensors file")
+    what = next(known, "neither a torch.save nor a safetensors file. Give the weights, or their folder")
     raise ConversionError("unsupported_format", f"{file.uri} is {what}.")
 
 
@@ -52,5 +52,5 @@ def refuse_lfs_pointer(file: File) -> None:
 
 
 def _lfs_pointer(file: File) -> ConversionError:
-    message = f"{file.uri} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+    message = f"{file.uri} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
     return ConversionError("incomplete_checkpoint", message)

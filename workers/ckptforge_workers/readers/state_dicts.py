@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
@@ -15,7 +13,7 @@ from ckptforge_workers.findings import Finding
 from ckptforge_workers.readers.torch_save.pickles import Stub
 from ckptforge_workers.readers.torch_save.torch_file import TorchFile
 from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef, why_unreadable
-from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.tensors import LazyTensor, dtypes
 
 TOP_LEVEL = "."
 _DEFAULT_KEY = "state_dict"
@@ -192,7 +190,7 @@ def _is_weight(value: Any) -> bool:
     """Trainers also save scalars, such as a loss or a step, and random generators' states, which are bytes."""
     if not isinstance(value, TensorRef):
         return _is_tensor(value)
-    return bool(value.shape) and math.prod(value.shape) != 1 and (value.dtype != torch.uint8 or len(value.shape) > 1)
+    return bool(value.shape) and math.prod(value.shape) != 1 and (value.dtype != dtypes.uint8 or len(value.shape) > 1)
 
 
 def _is_module(value: Any) -> bool:

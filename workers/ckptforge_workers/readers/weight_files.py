@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ckptforge.errors import ConversionError
+from ckptforge.recipe.runs import saves_in
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
@@ -21,7 +22,6 @@ from ckptforge.storage.file_names import (
 from ckptforge_workers.checkpoint import Checkpoint, Origin
 from ckptforge_workers.findings import Finding
 from ckptforge_workers.readers import parts, shards
-from ckptforge_workers.readers.runs import saves_in
 from ckptforge_workers.readers.safetensors_file import read_safetensors
 from ckptforge_workers.readers.sniffing import is_checkpoint, sniff
 from ckptforge_workers.readers.state_dicts import TOP_LEVEL, find_state_dict, refuse_key

@@ -95,7 +95,7 @@ def test_trainable_only_says_when_it_cannot_know():
 def test_origin_describes_the_run():
     origin = opened(FIXTURES / "autotp").origin
     assert origin.facts == {"stage": 2, "ranks": 4, "step": 3, "layout": "tensor parallel over 2", "release": "0.20.3"}
-    assert (origin.trained_dtype, origin.frozen_excluded, origin.findings) == (torch.bfloat16, False, ())
+    assert (origin.trained_dtype.name, origin.frozen_excluded, origin.findings) == ("bfloat16", False, ())
     assert origin.source.tag == "global_step3"
 
 

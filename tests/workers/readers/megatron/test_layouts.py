@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptforge import Recipe
+from ckptforge.cli.staging import StagedInputs
 from ckptforge.storage.folder import FolderStore
 from ckptforge_workers import convert, load
-from ckptforge_workers.cli.staging import StagedInputs
 from ckptforge_workers.engine.inspection import inspect_source
 from tests.support.checks import assert_identical, read_model, refused, save_model
 from tests.support.synthetic_megatron import Run, random_weights

@@ -90,6 +90,7 @@ def test_heads_that_fit_every_shape_and_are_wrong(tmp_path):
         {"moe_router_score_function": "sigmoid"},
         {"moe_router_load_balancing_type": "sinkhorn"},
         {"moe_mlp_glu_interleave_size": 32},
+        {"attn_logit_softcapping": 30.0},
         {"rotary_percent": 0.5},
         {"normalization": "LayerNorm"},
         {"swiglu": False},
@@ -112,6 +113,7 @@ def test_expert_ranks_that_wrote_over_each_other(tmp_path):
         ({"rotary_base": 500000}, "rope_theta", "other_config"),
         ({"norm_epsilon": 1e-3}, "rms_norm_eps", "other_config"),
         ({"use_rope_scaling": True}, "rope scaling", "other_config"),
+        ({"activation_func": {"_call_": False, "_target_": "torch._C._nn.gelu"}}, "hidden_act", "other_config"),
         ({"moe_router_topk": 3}, "num_experts_per_tok", "other_config"),
         ({"moe_router_pre_softmax": True}, "norm_topk_prob", "other_config"),
         ({"seq_length": 64, "window_size": (15, 0)}, "sliding_window", "other_config"),
@@ -138,6 +140,8 @@ WINDOW = {"seq_length": 64, "window_size": (15, 0)}
         ("qwen3", {"position_embedding_type": "rope"}, YARN, "rope scaling"),
         ("qwen3", {"position_embedding_type": "yarn", "rotary_scaling_factor": 2.0}, YARN, "factor=2.0"),
         ("qwen3", {"position_embedding_type": "yarn", "rotary_scaling_factor": 4.0}, YARN, None),
+        ("qwen3", {"position_embedding_type": "yarn", "yarn_beta_fast": 16.0}, YARN, "beta_fast=16.0"),
+        ("qwen3", {"activation_func": {"_target_": "torch.nn.functional.silu"}}, {}, None),
         ("qwen3", {"seq_len_interpolation_factor": None}, {"rope_scaling": {"type": "linear", "factor": 2.0}}, "2.0"),
         ("llama", {"scale_factor": 8, "old_context_len": 8192, "rope_scaling": False}, {}, "rope scaling"),
         ("mistral", WINDOW, {"sliding_window": 16}, None),
@@ -218,3 +222,22 @@ def test_another_backend(tmp_path):
     torch.save({}, tmp_path / "common.pt")
     with refused("unsupported_feature", "zarr"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("later", ["rank files", "torch_dist"])
+def test_a_step_that_was_saved_again_in_another_layout(tmp_path, later):
+    source, again = source_of(tmp_path), run_of("mistral", pipeline=2)
+    saved = (again.save_torch_dist if later == "torch_dist" else again.save_rank_files)(tmp_path / "again")
+    shutil.copytree(saved, source["uri"], dirs_exist_ok=True)
+    with refused("corrupt_checkpoint", "mp_rank_00", "two saves"):
+        load(source)
+
+
+def test_rank_folders_with_only_a_dataloaders_state_are_no_second_save(tmp_path):
+    """As --dataloader-save writes them, whatever the format."""
+    saved = run_of("mistral").save_torch_dist(tmp_path / "iter_0000020")
+    source = with_config(saved, CONFIGS["mistral"])
+    expected = load(source)
+    (saved / "mp_rank_00").mkdir()
+    torch.save({"dataloader_state_dict": {}}, saved / "mp_rank_00" / "train_dataloader_dprank000.pt")
+    assert_identical(load(source), expected)

@@ -34,11 +34,11 @@ def model_class(name: object) -> Any:
 
 
 @lru_cache(maxsize=1)
-def model(text: str, class_name: str) -> Any:
+def model(text: str, class_name: str, dtype: str) -> Any:
     cls, config = model_class(class_name), deepcopy(configuration(text))
     if not isinstance(config, cls.config_class):  # one tower of a composite model, which is loaded from its section
         sections = (getattr(config, key, None) for key in config.sub_configs)
         config = next((section for section in sections if isinstance(section, cls.config_class)), config)
     config._attn_implementation = "eager"
-    with ContextManagers(cls.get_init_context(torch.float32, False, False, False)):
+    with ContextManagers(cls.get_init_context(getattr(torch, dtype), False, False, False)):
         return cls(config)

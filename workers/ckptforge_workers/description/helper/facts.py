@@ -19,6 +19,7 @@ _LIKELIEST = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED
 # A model runs as trained without these: a counter, and a vector that only masks inputs in training.
 _IDLE = re.compile(r"(^|\.)(num_batches_tracked|masked_spec_embed)$")
 _SPARE_POOLER = re.compile(r"(encoder\.)?pooler\.")  # of a bare encoder, which may be built without one
+_OWN_WEIGHT = re.compile(r"self\.([\w.]+\.weight)\b(?!\.device)")
 
 
 def of_config(config: Any) -> dict[str, Any]:
@@ -93,6 +94,22 @@ def _weight_of(model: Any, getter: str, state: dict[str, torch.Tensor]) -> str |
         weight = getattr(model, getter)().weight
         return next((name for name, tensor in state.items() if tensor is weight and tensor.ndim == 2), None)
     return None
+
+
+def read_directly(model: Any) -> list[str]:
+    """The weights that a module's code looks at as it runs, besides calling their layers."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    by_class = {cls: _weights_read(cls) for cls in set(map(type, modules.values()))}
+    return [f"{name}.{weight}".lstrip(".") for name, module in modules.items() for weight in by_class[type(module)]]
+
+
+def _weights_read(cls: type) -> list[str]:
+    methods = [
+        method
+        for name, method in vars(cls).items()
+        if inspect.isfunction(method) and cls.__module__.startswith("transformers.") and "init" not in name
+    ]
+    return sorted({weight for method in methods for weight in _OWN_WEIGHT.findall(inspect.getsource(method))})
 
 
 def _runs_by_tie(cls: Any) -> bool:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -20,6 +21,14 @@ def _live_shapes(model: Any) -> dict[str, list[int]]:
 def stored_shapes(model: Any) -> dict[str, list[int]]:
     live: dict[str, Any] = {name: tracing.source(name, shape) for name, shape in _live_shapes(model).items()}
     return {name: list(tensor.shape) for name, tensor in core.revert_weight_conversion(model, live).items()}
+
+
+def in_float32(model: Any, dtype: str) -> list[str]:
+    """Of a model that is built in `dtype`, what its code or its class's plan has in float32."""
+    plan = list(model._get_dtype_plan(getattr(torch, dtype)))
+    planned, _, _ = core.build_glob_alternation(plan)
+    dtypes = {name: getattr(tensor, "dtype", None) for name, tensor in model.state_dict().items()}
+    return [name for name in dtypes if dtypes[name] == torch.float32 or (plan and planned.search(name))]
 
 
 def _routes(model: Any, names: Iterable[str], live: dict[str, Any]) -> Iterator[tuple[str, str, Any, str | None]]:

@@ -17,9 +17,13 @@ def reply_to(question: dict[str, Any]) -> dict[str, Any]:
     try:
         if question["about"] == "classes":
             return {"answer": facts.of_config(building.configuration(config))}
-        model = building.model(config, question["class"])
+        model = building.model(config, question["class"], question.get("built_in", "float32"))
         if question["about"] == "model":
             return {"answer": facts.of_model(model)}
+        if question["about"] == "float32":
+            return {"answer": loading.in_float32(model, question["built_in"])}
+        if question["about"] == "read":
+            return {"answer": facts.read_directly(model)}
         if question["about"] == "stored":
             return {"answer": loading.stored_shapes(model)}
         if question["about"] == "renames":

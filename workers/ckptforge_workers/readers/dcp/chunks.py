@@ -7,20 +7,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
 from ckptforge_workers.readers.dcp.metadata import Place
 from ckptforge_workers.readers.torch_save.torch_file import ZipArchive, storage_offset, view_at
 from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef
 from ckptforge_workers.tensors import LazyTensor, Range, Shape, Stored
+from ckptforge_workers.tensors.bits import Bits
 from ckptforge_workers.tensors.checksums import Checksum
+from ckptforge_workers.tensors.dtypes import DType
 from ckptforge_workers.tensors.mosaic import Tiling
 
 _MOST_HEAD_BYTES = 2**16
 _DESCRIPTOR = struct.Struct("<4sI")  # follows a zip entry's data, and starts with its CRC
-Kind = tuple[torch.dtype, Shape, int]  # with its length in the file
+Kind = tuple[DType, Shape, int]  # with its length in the file
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Chunks:
     def __init__(
         self,
         tiling: Tiling,
-        dtype: torch.dtype,
+        dtype: DType,
         places: Iterator[Place],
         files: Mapping[int, Stored],  # each as one run of bytes
         layouts: Mapping[Kind, Layout],
@@ -82,7 +82,7 @@ class _Chunk(LazyTensor):
     copies = 0
 
     def __init__(self, among: Chunks, number: int, data: Stored, offset: int, kind: Kind, guess: Layout) -> None:
-        super().__init__(guess.ref.shape, guess.ref.dtype, grain=guess.grain)
+        super().__init__(guess.ref.shape, guess.ref.dtype, grain=guess.grain, stored_as=guess.ref.dtype)
         self._among, self._number, self._kind, self._guess = among, number, kind, guess
         self._data, self._file = data, data.file
         self._offset, self._values_offset = offset, offset + len(guess.head)
@@ -96,16 +96,16 @@ class _Chunk(LazyTensor):
         end = self._values_offset + stop * self.dtype.itemsize + (_DESCRIPTOR.size if stop == self.numel else 0)
         return [Range(self._data, first, end)]
 
-    def combine(self, start: int, stop: int, values: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        data = values[0].numpy().data
+    def rearrange(self, start: int, stop: int, values: list[Bits]) -> Bits:
+        data = values[0].data
         first = 0 if start else len(self._guess.head)
         if own := self._own_layout(data[:first]):
-            return self._values(own).read(start, stop)
+            return self._values(own).fetched(start, stop).bits()
         if not self._guess.is_plain:
             return values[1]
         end = first + (stop - start) * self.dtype.itemsize
         self._check(start, data[first:end], data[end:])
-        return values[0][first:end].view(self.dtype)
+        return values[0][first:end].view(self.dtype.bits)
 
     def _own_layout(self, head: memoryview) -> Layout | None:
         """None where the guess is right."""

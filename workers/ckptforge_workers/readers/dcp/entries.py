@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
 from ckptforge.storage import File, Folder
@@ -14,7 +12,7 @@ from ckptforge_workers.readers.dcp.chunks import Chunks, Kind, Layout, read_layo
 from ckptforge_workers.readers.dcp.metadata import FAULTS, Metadata, Place
 from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 from ckptforge_workers.readers.torch_save.torch_file import ZipArchive
-from ckptforge_workers.tensors import LazyTensor, Stored, zeros
+from ckptforge_workers.tensors import LazyTensor, Stored, dtypes, zeros
 from ckptforge_workers.tensors.mosaic import Mosaic, tiling_of
 
 _DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
@@ -75,7 +73,7 @@ class DistributedCheckpoint:
             return read_layout(self._files[samples[kind].file].file, samples[kind].offset, kind)
 
         new = [kind for kind in samples if kind not in self._layouts]
-        self._layouts.update(zip(new, self.folder.store.for_each(layout, new), strict=True))
+        self._layouts.update(zip(new, self.folder.read_each(layout, new), strict=True))
         return {name: self._whole(name, *parts) for name, parts in found.items()}
 
     def _chunks(
@@ -114,7 +112,7 @@ class DistributedCheckpoint:
         for number, file in files.items():
             refuse_lfs_pointer(file)
             file.require_range(0, reaches[number])
-            self._files.setdefault(number, Stored(file, 0, (file.size,), torch.uint8))
+            self._files.setdefault(number, Stored(file, 0, (file.size,), dtypes.uint8))
 
     @contextmanager
     def _understood(self) -> Iterator[None]:

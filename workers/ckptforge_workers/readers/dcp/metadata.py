@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.storage import File
@@ -13,6 +11,7 @@ from ckptforge_workers.readers.sniffing import refuse_lfs_pointer
 from ckptforge_workers.readers.torch_save.pickles import Stub
 from ckptforge_workers.readers.torch_save.torch_pickle import StorageRef, TensorRef, as_dtype, as_shape, as_tensor_shape
 from ckptforge_workers.tensors import Shape
+from ckptforge_workers.tensors.dtypes import DType
 from ckptforge_workers.tensors.mosaic import Box
 
 FAULTS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
@@ -20,7 +19,7 @@ FAULTS = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 class TensorEntry(NamedTuple):
     shape: Shape
-    dtype: torch.dtype
+    dtype: DType
 
 
 class Place(NamedTuple):

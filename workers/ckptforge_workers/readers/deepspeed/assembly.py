@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from ckptforge_workers.readers.deepspeed.experts import without_expert_number
 from ckptforge_workers.readers.deepspeed.fields import Tensors
 from ckptforge_workers.readers.deepspeed.files import not_one_save
 from ckptforge_workers.readers.deepspeed.model_states import ModelStates
 from ckptforge_workers.readers.torch_save.torch_pickle import TensorRef
 from ckptforge_workers.tensors import LazyTensor, map_rows
+from ckptforge_workers.tensors.dtypes import DType
 
 
 @dataclass
@@ -82,8 +81,8 @@ def require_module_shapes(module: Tensors, masters: Tensors, uri: str) -> None:
             raise not_one_save(f"{name} in {uri} is {shapes}.")
 
 
-def rounded(master: LazyTensor, dtype: torch.dtype | None) -> LazyTensor:
+def rounded(master: LazyTensor, dtype: DType | None) -> LazyTensor:
     """What the module held while it ran. Unlike a cast, this loses the precision whatever is written later."""
     if dtype is None or dtype == master.dtype:
         return master
-    return map_rows(lambda _, values: values.to(dtype), [master], rows=master.numel, dtype=dtype)
+    return map_rows(lambda _, values: values.to(dtype.in_torch), [master], rows=master.numel, dtype=dtype)

@@ -33,7 +33,7 @@ class Experts:
             return tensors
 
         _require_every_file(files, states.root["num_experts"])
-        for tensors in files.folder.store.for_each(read, sorted(files.numbered["expert"].items())):
+        for tensors in files.folder.read_each(read, sorted(files.numbered["expert"].items())):
             if not self.tensors.keys().isdisjoint(tensors):
                 raise not_one_save(f"Two expert files in {files.uri} hold the same tensors.")
             self.tensors |= tensors

@@ -55,7 +55,7 @@ def read_frozen(files: TagFiles, first: ModelStates, part: int, wanted: bool) ->
             places.extend((fragment.offset, *(fragment.checksum.span if fragment.checksum else (0, 0))))
         return places
 
-    ranks = files.folder.store.for_each(read_rank, list(found.values()))
+    ranks = files.folder.read_each(read_rank, list(found.values()))
     files.require_ranks(found, first.world, part, "model_states.pt", "Copy every node's files there.")
     return {
         name: striped(_Fragments(ranks, index, sample), 0, shape)

@@ -38,7 +38,7 @@ class RankFiles:
             raise states.too_old()
         if not states.groups or (states.stage == 0 and not self._files.numbered["rank_optim"]):
             return {}
-        ranks = self._files.folder.store.for_each(lambda rank: self._read(found[rank], rank, states), list(found))
+        ranks = self._files.folder.read_each(lambda rank: self._read(found[rank], rank, states), list(found))
         advice = "Stage 3 keeps its weights nowhere else."
         if states.stage < 3:
             advice = "Restore them, or set `weights: module` for the weights in training precision."
@@ -134,7 +134,7 @@ def _optimizer_step(optimizer: Field) -> float:
     step = next(filter(None, (holder["step"] for holder in holders)), optimizer["base_optimizer_state_step"])
     value = step.value or 0
     if isinstance(value, TensorRef) and (counter := step.tensor()).numel == 1 and counter.dtype.itemsize > 1:
-        value = counter.load().item()
+        value = counter.numbers(0, 1).item()
     if not isinstance(value, int | float) or not 0 <= value < 2**63:
         raise step.damaged("a count of steps")
     return value

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptforge.errors import ConversionError
 from ckptforge_workers.readers.deepspeed.fields import Shapes, Tensors
 from ckptforge_workers.readers.deepspeed.files import not_one_save
-from ckptforge_workers.tensors import Stored, concat, dtype_name, striped, window
+from ckptforge_workers.tensors import Stored, concat, striped, window
 
 
 class Partition(NamedTuple):
@@ -65,7 +65,7 @@ def cut_striped_group(partitions: Sequence[Partition], shapes: Shapes) -> Tensor
 
 def require_alike(part: Stored, first: Stored) -> None:
     if part.dtype != first.dtype:
-        kinds = f"{dtype_name(part.dtype)}, but {first.file.name} holds {dtype_name(first.dtype)}"
+        kinds = f"{part.dtype.name}, but {first.file.name} holds {first.dtype.name}"
         raise not_one_save(f"{part.file.uri} holds {kinds}.")
 
 

@@ -23,7 +23,7 @@ def read_layers(
         return read_tensors(Field.root(TorchFile(files.open(name))), skipped)
 
     names = {str(number): name for (number, _), name in sorted(files.numbered["layer"].items())}
-    layers = dict(zip(names, files.folder.store.for_each(read, list(names.values())), strict=True))
+    layers = dict(zip(names, files.folder.read_each(read, list(names.values())), strict=True))
     listed = [name for stage in stages for name in (*stage.trained, *stage.frozen, *sorted(stage.buffers))]
     owners = {name.partition(".")[0] for name in listed}
     if files.universal and not layers:

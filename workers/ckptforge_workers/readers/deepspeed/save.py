@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.messages import listing
@@ -23,8 +21,10 @@ from ckptforge_workers.readers.deepspeed.refusals import require_known_layout
 from ckptforge_workers.readers.deepspeed.tensor_parallel import join_shards, require_record
 from ckptforge_workers.readers.deepspeed.universal import UniversalFiles
 from ckptforge_workers.readers.samples import unlike_their_masters
+from ckptforge_workers.tensors import dtypes
+from ckptforge_workers.tensors.dtypes import DType
 
-_TRAINING_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_TRAINING_DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 
 
 class Save:
@@ -42,7 +42,7 @@ class Save:
             states.require_same_save(first)
         self._skipped: list[str] = []
         self._findings: list[Finding] = []
-        self._trained_dtype: torch.dtype | None = None
+        self._trained_dtype: DType | None = None
         self._experts = Experts(files, first, self._skipped)
         self._optimizer = UniversalFiles(files) if files.universal else RankFiles(files, self._experts)
         # Without ZeRO, nothing records which parameters were trained.
@@ -89,8 +89,8 @@ class Save:
             if isinstance(self._optimizer, RankFiles):
                 self._optimizer.require_no_later_than(states)
             if self._source.weights == "module":
-                dtypes = {name: tensor.dtype for name, tensor in module.items() if tensor.dtype in _TRAINING_DTYPES}
-                stored = {name: rounded(item, dtypes.get(name, self._trained_dtype)) for name, item in stored.items()}
+                used = {name: tensor.dtype for name, tensor in module.items() if tensor.dtype in _TRAINING_DTYPES}
+                stored = {name: rounded(item, used.get(name, self._trained_dtype)) for name, item in stored.items()}
             stored |= read_frozen(self._files, states, part, wanted=not self._trainable_only)
         elif not (self._sharded and self._files.universal):
             self._compare(states, module, stored)
@@ -121,8 +121,8 @@ class Save:
 
     def _note_dtype(self, module: Tensors) -> None:
         parameters = (tensor for name, tensor in module.items() if name not in self._first.buffers)
-        dtypes = Counter(tensor.dtype for tensor in parameters if tensor.dtype in _TRAINING_DTYPES)
-        self._trained_dtype = max(dtypes, key=dtypes.__getitem__, default=None)
+        used = Counter(tensor.dtype for tensor in parameters if tensor.dtype in _TRAINING_DTYPES)
+        self._trained_dtype = max(used, key=used.__getitem__, default=None)
 
     def _facts(self) -> dict[str, int | str]:
         first = self._first

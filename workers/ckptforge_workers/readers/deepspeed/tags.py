@@ -1,8 +1,7 @@
 """Finds the folder of one saved step."""
 
-import json
-
 from ckptforge.errors import ConversionError, tolerating
+from ckptforge.recipe.runs import read_pointer
 from ckptforge.schemas.messages import listing
 from ckptforge.storage import Folder
 from ckptforge.storage.file_names import DEEPSPEED_POINTERS
@@ -18,7 +17,7 @@ def find_tag_folder(folder: Folder, tag: str | None) -> Folder | None:
     """None when `folder` is not a DeepSpeed checkpoint."""
     if is_tag_folder(folder) and tag in (None, folder.name):
         return folder
-    wanted = [tag] if tag else [name for pointer in DEEPSPEED_POINTERS if (name := _read_pointer(folder, pointer))]
+    wanted = [tag] if tag else [name for pointer in DEEPSPEED_POINTERS if (name := read_pointer(folder, pointer))]
     for name in wanted:
         if (chosen := folder.folder(name)) and is_tag_folder(chosen):
             return chosen
@@ -35,15 +34,6 @@ def find_tag_folder(folder: Folder, tag: str | None) -> Folder | None:
         message = f"{folder.uri} has no `latest` file and several tags: {names}."
         raise ConversionError("ambiguous_input", f"{message} Choose one with `tag`.")
     return tags[0] if tags else None
-
-
-def _read_pointer(folder: Folder, name: str) -> str:
-    data = file.read_all(4096) if (file := folder.file(name)) else b""
-    try:
-        return data.decode(json.detect_encoding(data)).strip()
-    except UnicodeDecodeError:
-        message = f"{name} in {folder.uri} is not text. Delete it, or choose a tag with `tag`."
-        raise ConversionError("corrupt_checkpoint", message) from None
 
 
 def _listable(folder: Folder, name: str) -> Folder | None:

@@ -20,7 +20,7 @@ class UniversalFiles:
         if not states.groups:
             raise states.too_old()
         names = [name for name in states.trained if name not in self._read]
-        tensors = self._files.folder.store.for_each(lambda name: self._read_one(name, states), names)
+        tensors = self._files.folder.read_each(lambda name: self._read_one(name, states), names)
         self._read |= dict(zip(names, tensors, strict=True))
         return {name: self._read[name] for name in states.trained}
 

@@ -23,8 +23,11 @@ _SPELLINGS = {
 # These make a model that none of the families is, unless they are unset or have one of these values.
 _ORDINARY: dict[str, tuple[object, ...]] = {
     "activation_func_clamp_value": (),
+    "activation_func_tanh_clamp_scale": (),
+    "activation_func_tanh_clamp_scale_linear": (),
     "apply_residual_connection_post_layernorm": (False,),
     "attention_output_gate": (False,),
+    "attn_logit_softcapping": (),
     "experimental_attention_variant": (),
     "expert_gtp_weight_remat_size": (1,),
     "glu_linear_offset": (0,),
@@ -38,6 +41,7 @@ _ORDINARY: dict[str, tuple[object, ...]] = {
     "moe_router_score_function": ("softmax",),
     "moe_router_topk_scaling_factor": (1,),
     "moe_shared_expert_intermediate_size": (0,),
+    "moe_shortcut_connection": (False,),
     "multi_latent_attention": (False,),
     "no_rope_freq": (),
     "normalization": ("RMSNorm",),
@@ -72,6 +76,9 @@ class Options:
             self._values["seq_len_interpolation_factor"] = 1
         if self.get("scale_factor") and self.get("old_context_len"):  # Llama 3.1 in NeMo and early Megatron-Bridge
             self._values |= {"rope_scaling": True, "rope_scaling_factor": self.get("scale_factor")}
+        function = self.get("activation_func")  # which a YAML file gives by its import path
+        path = function.get("_target_") if isinstance(function, dict) else None
+        self._values |= {"activation": path.rpartition(".")[2]} if isinstance(path, str) else {}
         if self.get("group_query_attention") is False:  # which leaves num_query_groups at a meaningless 1
             self._values["num_query_groups"] = self.get("num_attention_heads")
 
@@ -138,6 +145,8 @@ class Options:
         kind = rope.get("rope_type")
         yield "layernorm_epsilon", fields.get("rms_norm_eps"), "rms_norm_eps"
         yield "swiglu", fields.get("hidden_act") in ("silu", "swish"), "hidden_act"
+        if self.get("activation") not in ("silu", "swiglu"):  # a gate alone does not make it SwiGLU
+            yield "activation", fields.get("hidden_act"), "hidden_act"
         yield "softmax_scale", model.head_size**-0.5, "head_dim"
         yield "rotary_base", rope.get("rope_theta"), "rope_theta"
         yield "seq_len_interpolation_factor", rope.get("factor") if kind == "linear" else 1, "rope scaling"
@@ -149,6 +158,8 @@ class Options:
         if self.get("position_embedding_type") == kind == "yarn":
             yield "yarn_rotary_scaling_factor", rope.get("factor"), "rope scaling"
             yield "yarn_original_max_position_embeddings", rope.get("original_max_position_embeddings"), "rope scaling"
+            yield "yarn_beta_fast", rope.get("beta_fast") or 32, "rope scaling"
+            yield "yarn_beta_slow", rope.get("beta_slow") or 1, "rope scaling"
         if model.experts:
             yield "moe_router_topk", fields.get("num_experts_per_tok"), "num_experts_per_tok"
             yield "moe_router_pre_softmax", not fields.get("norm_topk_prob", True), "norm_topk_prob"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from ckptforge import limits
@@ -71,10 +71,22 @@ class _Rank:
 def read_rank_files(folder: Folder) -> Save | None:
     """None when `folder` has no such ranks."""
     present = [name for name in folder.folder_names if MEGATRON_RANK_FOLDER.fullmatch(name)]
-    if not present:
+    have_weights = (MEGATRON_RANK_FILE in inner.file_names for inner in map(folder.folder, present) if inner)
+    # Beside a distributed save, they may hold only a dataloader's state.
+    if not present or (".metadata" in folder.file_names and not any(have_weights)):
         return None
+    _require_one_layout(folder, present)
     ranks = _RankFiles(folder, present)
     return Save(ranks.options, ranks.facts(), ranks.step, list(ranks.pieces()), ranks.names)
+
+
+def _require_one_layout(folder: Folder, present: list[str]) -> None:
+    """Saving a step again writes over only the files of the same names, and nothing says which came last."""
+    layouts = {name.count("_"): name for name in sorted(present, reverse=True)}
+    kinds = [*sorted(layouts.values()), *{".metadata"}.intersection(folder.file_names)]
+    if len(kinds) > 1:
+        message = f"{folder.uri} holds two saves, with {kinds[0]} and with {kinds[1]}."
+        raise ConversionError("corrupt_checkpoint", f"{message} Move the files of the earlier one away.")
 
 
 class _RankFiles:
@@ -128,9 +140,9 @@ class _RankFiles:
 
     def pieces(self) -> Iterator[Piece]:
         grid = self._grid
-        stages = [
-            self._folder.store.for_each(partial(self._open, stage), range(grid.ranks)) for stage in range(grid.pipeline)
-        ]
+        places = list(product(range(grid.pipeline), range(grid.ranks)))
+        ranks = self._folder.read_each(lambda place: self._open(*place), places)
+        stages = [ranks[first : first + grid.ranks] for first in range(0, len(ranks), grid.ranks)]
         first_layer, has_ended = 0, False
         for virtual in range(len(stages[0][0].chunks)):
             for stage, ranks in enumerate(stages):

@@ -42,7 +42,8 @@ def read_if_megatrons(saved: DistributedCheckpoint, source: Source) -> Checkpoin
     if source.key is not None or not is_megatrons(saved):
         return None
     if not (save := read_distributed(saved)):
-        raise ConversionError("incomplete_checkpoint", f"{saved.folder.uri} holds none of a model's weights.")
+        message = f"{saved.folder.uri} holds none of a model's weights. Save the model too."
+        raise ConversionError("incomplete_checkpoint", message)
     return _checkpoint(save, source, side_files_of(saved.folder))
 
 

@@ -93,7 +93,8 @@ class Renamed:
         elif is_tied and embedding and (head is None or same_values(embedding, head)):
             tensors[_HEAD] = embedding
         elif is_tied is False and head is None:
-            raise ConversionError("incomplete_checkpoint", f"{self._where} lacks {HEAD}, which the run did not tie.")
+            message = f"{self._where} lacks {HEAD}, which the run did not tie. Copy the files of every stage."
+            raise ConversionError("incomplete_checkpoint", message)
 
     def _cut_padding(self) -> None:
         tokens = self._model.tokens

@@ -36,7 +36,7 @@ def read_consolidated(folder: Folder, source: Source) -> Checkpoint | None:
     if not numbers or not folder.listing.files.keys().isdisjoint(MODEL_FILES):
         return None
     files = _files(folder, max(numbers) + 1)
-    ranks = folder.store.for_each(_tensors_in, files)
+    ranks = folder.read_each(_tensors_in, files)
     if not has_meta_names(ranks[0]):
         if len(files) == 1:
             return None

@@ -31,6 +31,7 @@ _IN_A_LAYER = {
 }
 _PROJECTIONS = {"w1": ["gate_proj"], "w2": ["down_proj"], "w3": ["up_proj"], "w13": ["gate_proj", "up_proj"]}
 _LAYER = re.compile(r"layers\.(?P<number>[0-9]{1,6})\.(?P<module>.+?)(\.(?P<kind>weight|bias))?")
+_APART = re.compile(r"^attention\.qkv_linear\.(?=w[qkv]$)")
 _DENSE = re.compile(r"feed_forward\.(w1|w2|w3|w13)")
 _EXPERTS = re.compile(r"(?:moe|feed_forward)\.(?:routed_)?experts\.(?:inner_experts\.)?(w1|w2|w3|w13)(?:_E[DF]{2})?")
 _NOT_WEIGHTS = re.compile(r"(.*\.)?(rope\.freqs|freqs_cis|rope_cache|tokens_per_expert(_E)?)")
@@ -63,7 +64,7 @@ def as_transformers(checkpoint: Checkpoint) -> Checkpoint:
         raise ConversionError("unsupported_feature", f"{message} Use the framework's own converter.")
     result = replace(checkpoint.with_tensors(piece for each in pieces.values() for piece in each), as_saved=True)
     require_fitting(result, layout.where)
-    if steering := [name for name in biases if stored[name].load().any()]:
+    if steering := [name for name in biases if stored[name].numbers(0, stored[name].numel).any()]:
         message = f"The run chose experts with the help of {listing(steering, 2)}, which transformers' model lacks."
         return with_findings(result, doubt("unused_tensors", f"{message} It would route some tokens otherwise."))
     return result
@@ -83,13 +84,13 @@ class _Layout:
         if name in _OUTSIDE_LAYERS:
             yield _OUTSIDE_LAYERS[name], tensor
         elif found := _LAYER.fullmatch(name):
-            module = found["module"].replace(".qkv_linear.", ".")
+            module = _APART.sub("attention.", found["module"])
             for inner, piece in self._in_a_layer(module, tensor, name):
                 yield f"model.layers.{found['number']}.{inner}.{found['kind'] or 'weight'}", piece
 
     def _in_a_layer(self, module: str, tensor: LazyTensor, name: str) -> Named:
         decoder = self._decoder
-        if module == "attention.wqkv":
+        if module == "attention.qkv_linear.wqkv":  # a bare wqkv is other trainers', in an order of their own
             self._require_heads(tensor, decoder.heads + 2 * decoder.groups, name)
             for letter, piece in zip("qkv", split_qkv(tensor, decoder), strict=True):
                 yield from self._in_a_layer(f"attention.w{letter}", piece, name)

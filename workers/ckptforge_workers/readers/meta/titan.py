@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from ckptforge.recipe.runs import step_of
 from ckptforge.recipe.source import Source
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.readers.dcp.entries import DistributedCheckpoint
 from ckptforge_workers.readers.dcp.reader import read_state_dict
 from ckptforge_workers.readers.meta.layout import as_transformers, has_meta_names
-from ckptforge_workers.readers.runs import step_of
 from ckptforge_workers.readers.state_dicts import TOP_LEVEL
 
 _TRAINING_STATE = ("optimizer", "lr_scheduler", "dataloader", "train_state", "ema")

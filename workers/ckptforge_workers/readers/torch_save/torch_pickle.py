@@ -5,21 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from ckptforge import limits
 from ckptforge_workers.readers.torch_save.pickles import MOST_ARGUMENTS, Builders, Global, Stub, safe_key, unpickle
-from ckptforge_workers.tensors import Shape
-from ckptforge_workers.tensors.dtypes import BY_NAME, STORAGE_CLASS
+from ckptforge_workers.tensors import Shape, dtypes
+from ckptforge_workers.tensors.dtypes import BY_NAME, DType
 
-_QUANTIZED = {torch.qint8: "QInt8", torch.quint8: "QUInt8", torch.qint32: "QInt32"}
-_QUANTIZED |= {torch.quint4x2: "QUInt4x2", torch.quint2x4: "QUInt2x4"}
 _DTYPE_OF_STORAGE = {
-    f"{module}.{name}": dtype
-    for dtype, name in (STORAGE_CLASS | {dtype: f"{name}Storage" for dtype, name in _QUANTIZED.items()}).items()
+    f"{module}.{dtype.storage}": dtype
+    for dtype in BY_NAME.values()
+    if dtype.storage
     for module in ("torch", "torch.cuda")
-} | dict.fromkeys(("torch.storage.UntypedStorage", "torch.UntypedStorage"), torch.uint8)
-_PLAIN_DTYPES = {f"torch.{name}": dtype for name, dtype in BY_NAME.items() if dtype not in _QUANTIZED}
+} | dict.fromkeys(("torch.storage.UntypedStorage", "torch.UntypedStorage"), dtypes.uint8)
+_PLAIN_DTYPES = {f"torch.{name}": dtype for name, dtype in BY_NAME.items() if dtype not in dtypes.QUANTIZED}
 _TOO_LARGE = 2**63
 
 
@@ -27,7 +24,7 @@ _TOO_LARGE = 2**63
 @dataclass(slots=True, unsafe_hash=True)
 class StorageRef:
     key: str
-    dtype: torch.dtype
+    dtype: DType
     numel: int
 
     @property
@@ -40,7 +37,7 @@ class TensorRef:
     """A view of a storage. Equal ones in one file are tied, unless they are empty."""
 
     storage: StorageRef
-    dtype: torch.dtype
+    dtype: DType
     offset: int
     shape: Shape
     strides: Shape
@@ -79,7 +76,7 @@ def as_distributed(value: Any) -> Distributed | None:
     return value.state if isinstance(value, Stub) and isinstance(value.state, Distributed) else None
 
 
-def as_dtype(value: Any) -> torch.dtype | None:
+def as_dtype(value: Any) -> DType | None:
     return _PLAIN_DTYPES.get(value.name) if isinstance(value, Global) else None
 
 
@@ -123,8 +120,8 @@ def _unreadable(why: str) -> Stub:
     return Stub(_UNREADABLE, (why,))
 
 
-def _view(storage: Any, dtype: torch.dtype | None, offset: Any, shape: Any, strides: Any, flags: Any) -> Any:
-    if type(storage) is not StorageRef or dtype is None or dtype in _QUANTIZED:
+def _view(storage: Any, dtype: DType | None, offset: Any, shape: Any, strides: Any, flags: Any) -> Any:
+    if type(storage) is not StorageRef or dtype is None or dtype in dtypes.QUANTIZED:
         return _unreadable(_UNKNOWN_KIND)
     if flags and (flags.get("conj") or flags.get("neg")):
         return _unreadable("a lazily conjugated or negated view. Save it after resolve_conj() and resolve_neg()")

@@ -49,7 +49,7 @@ class Zip:
         """A small entry's content, checked against its CRC."""
         entry = self.entries[name]
         limits.require_within(entry.size, limit, f"The size of {name} in {self.file.uri}")
-        if self.file.store.remote and 0 <= entry.end - entry.header_offset - entry.size < 2**16:
+        if 0 <= entry.end - entry.header_offset - entry.size < 2**16:
             self._hold(entry.header_offset, entry.end)  # its header and content, in one request
         data = self._read(self.data_offset(name) - self._start, entry.size)
         self._held, self._held_offset = b"", 0
@@ -100,7 +100,7 @@ class Zip:
 
     def _find_end_record(self) -> int:
         # The record is last unless the archive has a comment, which is at most 64 KiB.
-        for reach in (8192 if self.file.store.remote else 128, 2**16 + 128):
+        for reach in (8192 if self.file.store.remote else 1024, 2**16 + 128):
             offset = max(0, self._length - reach)
             self._hold(offset, self._length)
             if (found := self._held.rfind(b"PK\x05\x06", 0, 4 - _END.size)) >= 0:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from ckptforge.errors import ConversionError
+from ckptforge.recipe.runs import step_of
 from ckptforge.recipe.source import Source
 from ckptforge.storage import Folder
 from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.readers.runs import step_of
 from ckptforge_workers.readers.weight_files import read_folder
 
 ACTOR = "actor"

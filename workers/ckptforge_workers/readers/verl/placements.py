@@ -76,7 +76,8 @@ def _order_of_cuts(spec: dict[str, Any], counts: Shape, axes: int, where: str) -
         if kind == "Replicate":
             continue
         if kind not in ("Shard", "_StridedShard"):
-            raise ConversionError("unsupported_feature", f"{where} is placed as {kind}, which cannot be joined.")
+            message = f"{where} is placed as {kind}, which cannot be joined. Use verl's own merger."
+            raise ConversionError("unsupported_feature", message)
         fields = _attributes(placement.state)
         cuts = order.setdefault(range(axes)[fields["dim"]], [])
         # FSDP on top of tensor parallelism cuts what was already cut into `split_factor` pieces.
@@ -84,7 +85,7 @@ def _order_of_cuts(spec: dict[str, Any], counts: Shape, axes: int, where: str) -
         before = [math.prod(counts[each] for each in cuts[:count]) for count in range(len(cuts) + 1)]
         if pieces not in before:
             message = f"{where} is a _StridedShard whose rows alternate between ranks, which cannot be joined."
-            raise ConversionError("unsupported_feature", message)
+            raise ConversionError("unsupported_feature", f"{message} Use verl's own merger.")
         cuts.insert(before.index(pieces), dimension)
         is_strided |= kind != "Shard"
     stated = {} if is_strided else dict(entry.args for entry in spec.get("shard_order") or ())
