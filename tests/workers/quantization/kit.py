@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.support.checks import read_model, save_model
 from tests.support.servers import ROOT
-from tests.workers.steps.kit import build
+from tests.workers.steps.kit import IDS, Run, build
 
 FIXTURES = ROOT / "tests/fixtures/quantized"
 DEQUANTIZE = {"op": "dequantize"}
@@ -35,6 +35,15 @@ def loaded(folder, kind=AutoModelForCausalLM, **options):
     model, report = kind.from_pretrained(folder, device_map="cpu", output_loading_info=True, **options)
     assert not any(report.values()), report
     return model
+
+
+def assert_loads_as_it_dequantizes(run, kind=AutoModelForCausalLM):
+    assert run.manifest.check.model_class
+    model, plain = loaded(run.folder, kind), Run(run.folder, DEQUANTIZE)
+    with torch.no_grad():  # in training, since bitsandbytes repacks its weights for inference on some CPUs
+        got, want = model.train()(IDS).logits.float(), loaded(plain.folder, kind).train()(IDS).logits.float()
+    assert got.dist(want) < 0.15 * want.norm()  # FP8 rounds the activations too
+    return plain.tensors
 
 
 def bnb_weights(model):

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import BitsAndBytesConfig
 
+from ckptforge_workers import plan
 from ckptforge_workers.tensors import transposing
 from tests.support.checks import assert_identical, read_model, refused, save_model
 from tests.workers.quantization.kit import DEQUANTIZE, GPT2, UP, bnb_weights, changed, four_bit, loaded
@@ -32,11 +33,14 @@ def layers_alone(tmp_path, tensors, settings):
 @pytest.mark.parametrize("name", ["gptq", "awq", "mxfp4"])
 def test_other_tools_files(stored, name, monkeypatch):
     monkeypatch.setattr(transposing, "_BAND_BYTES", 700)
-    monkeypatch.setattr(transposing, "_KEPT_BYTES", 2100)
+    monkeypatch.setattr(transposing, "_KEPT_BYTES", 0)
     run = Run(stored / name / "input", DEQUANTIZE, memory_budget="32KiB")
     assert_identical(run.tensors, load_file(stored / name / "expected.safetensors"))
     assert {path.name for path in run.folder.iterdir()} == {"config.json", "model.safetensors", "ckptforge.json"}
     assert "quantization_config" not in run.config
+    planned = plan({"source": stored / name / "input", "steps": [DEQUANTIZE]})
+    done = Run(stored / name / "input", DEQUANTIZE).manifest
+    assert planned.stats.bytes_read == pytest.approx(done.stats.bytes_read, rel=0.05)
     assert Run(stored / name / "input").manifest.check.model_class == run.manifest.check.model_class is not None
 
 

@@ -3,7 +3,7 @@ import torch
 
 from ckptforge_workers.quantization import encoding
 from ckptforge_workers.quantization.encoding import Coded, Encoded, errors_of
-from ckptforge_workers.tensors import Layout, constant
+from ckptforge_workers.tensors import Layout, constant, dtypes
 from tests.support.checks import refused
 
 
@@ -12,7 +12,7 @@ def rounded(values):
         codes = blocks.round().to(torch.int8)
         return Coded(codes, codes.float)
 
-    return Encoded("weight", constant(values), "whole", kernel, 8, Layout(values.shape, torch.int8, 8))
+    return Encoded("weight", constant(values), "whole", kernel, 8, Layout(values.shape, dtypes.int8, 8))
 
 
 def test_the_figures_are_the_worst_and_the_mean_of_the_weights():

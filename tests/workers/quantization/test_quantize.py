@@ -11,23 +11,25 @@ from typer.testing import CliRunner
 from ckptforge.cli.recipes import build_recipe
 from ckptforge_workers.cli.app import app
 from ckptforge_workers.quantization import encoding
-from ckptforge_workers.quantization.schemes.bnb_codes import NEAREST
+from ckptforge_workers.quantization.schemes.bnb_codes import nearest_in
 from ckptforge_workers.tensors.passes import all_finite, widened
 from tests.support.checks import assert_identical, read_model, refused, save_model
-from tests.workers.quantization.kit import DEQUANTIZE, GPT2, UP, WIDE, changed, four_bit, llama, loaded, quantize
-from tests.workers.steps.kit import DECODER, ENCODER, IDS, Run, allowed, build, saved
+from tests.workers.quantization.kit import (
+    DEQUANTIZE,
+    GPT2,
+    UP,
+    WIDE,
+    assert_loads_as_it_dequantizes,
+    changed,
+    four_bit,
+    llama,
+    loaded,
+    quantize,
+)
+from tests.workers.steps.kit import DECODER, ENCODER, Run, allowed, build, saved
 
 ERRORS = {"fp8_dynamic": 0.026, "fp8_block": 0.026, "nf4": 0.092}
 PLAIN_LISTS = {"fp8_dynamic": "ignore", "fp8_block": "modules_to_not_convert", "nf4": "llm_int8_skip_modules"}
-
-
-def assert_loads_as_it_dequantizes(run, kind=transformers.AutoModelForCausalLM):
-    assert run.manifest.check.model_class
-    model, plain = loaded(run.folder, kind), Run(run.folder, DEQUANTIZE)
-    with torch.no_grad():  # in training, since bitsandbytes repacks its weights for inference on some CPUs
-        got, want = model.train()(IDS).logits.float(), loaded(plain.folder, kind).train()(IDS).logits.float()
-    assert got.dist(want) < 0.15 * want.norm()  # FP8 rounds the activations too
-    return plain.tensors
 
 
 @pytest.mark.parametrize("scheme", ERRORS)
@@ -108,7 +110,8 @@ def test_a_broad_pattern_rounds_neither_experts_nor_embeddings_as_loaded(mixtral
 
 def test_a_vision_tower_and_its_projector_stay_plain(tmp_path):
     tower = ENCODER | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 1}
-    sizes = {"text_config": DECODER | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 49}
+    # Rows of whole blocks: with AVX-512, bitsandbytes misreads any others, also in its own files.
+    sizes = {"text_config": DECODER | WIDE | {"model_type": "llama"}, "vision_config": tower, "image_token_index": 49}
     run = Run(saved(build("LlavaForConditionalGeneration", sizes).bfloat16(), tmp_path / "in"), quantize("nf4"))
     assert_loads_as_it_dequantizes(run, transformers.AutoModelForImageTextToText)
     assert {name.split(".")[0] for name in run.tensors if "absmax" in name} == {"language_model"}
@@ -199,7 +202,7 @@ def test_the_fast_paths_agree_with_torch_on_every_edge():
     finite = codes[codes.float().isfinite()]
     assert_identical({"": widened(finite)}, {"": finite.float()})
     assert (all_finite(finite), all_finite(codes), widened(codes).isnan().sum()) == (True, False, 2)
-    for nearest in NEAREST.values():
+    for nearest in map(nearest_in, ("nf4", "fp4")):
         bounds = (nearest.table[1:] + nearest.table[:-1]) / 2
         values = torch.cat([torch.linspace(-1, 1, 9999), bounds, *(bounds.nextafter(bounds + way) for way in (1, -1))])
         assert torch.equal(nearest(values).long(), torch.bucketize(values, bounds))

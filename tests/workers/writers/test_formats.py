@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from ckptforge_workers import convert, load
-from ckptforge_workers.tensors.dtypes import SAFETENSORS_CODE, is_packed
+from ckptforge_workers.tensors.dtypes import BY_SAFETENSORS_CODE, float4_pairs
 from tests.support.checks import assert_identical, read_model, refused, save_model
 
-DTYPES = [dtype for dtype in SAFETENSORS_CODE if not is_packed(dtype)]
+DTYPES = [dtype.in_torch for dtype in BY_SAFETENSORS_CODE.values() if dtype is not float4_pairs]
 NAMES = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1, max_size=8)
 RANDOM_BITS = ["non_finite"]
 pytestmark = pytest.mark.filterwarnings("ignore:non_finite")

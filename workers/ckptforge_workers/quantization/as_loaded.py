@@ -1,11 +1,12 @@
 """The weights that a run has after bitsandbytes has quantized a 16-bit model as it was loaded."""
 
-import torch
+from __future__ import annotations
 
 from ckptforge_workers.quantization.schemes import bnb_codes
 from ckptforge_workers.quantization.schemes.bitsandbytes import BLOCK, from_int8
 from ckptforge_workers.quantization.unpacking import count
-from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, Resident, map_blocks
+from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, Resident, dtypes, map_blocks
+from ckptforge_workers.tensors.on_demand import torch
 
 _NESTED_BLOCK = 256
 
@@ -16,14 +17,16 @@ def through_int8(weight: LazyTensor) -> LazyTensor:
         largest = rows.abs().amax(1, keepdim=True)
         return from_int8((rows * (127 / largest.clamp(min=1e-30))).round_(), largest)
 
-    return map_blocks(kernel, [PerBlock(weight, weight.shape[1])], Layout(weight.shape, torch.float32, weight.shape[1]))
+    return map_blocks(
+        kernel, [PerBlock(weight, weight.shape[1])], Layout(weight.shape, dtypes.float32, weight.shape[1])
+    )
 
 
 def through_4_bits(weight: LazyTensor, kind: str, *, double: bool) -> LazyTensor:
     """Double quantization centres the blocks' scales on their mean, which takes a pass of its own."""
-    nearest, size = bnb_codes.NEAREST[kind], BLOCK * (_NESTED_BLOCK if double else 1)
+    nearest, size = bnb_codes.nearest_in(kind), BLOCK * (_NESTED_BLOCK if double else 1)
     blocks = count(weight.numel, BLOCK)
-    layout = Layout((blocks,), torch.float32, 1)
+    layout = Layout((blocks,), dtypes.float32, 1)
     scales = map_blocks(lambda _, tile: tile.abs().amax(1).float(), [PerBlock(weight, BLOCK)], layout)
     mean = Resident(lambda: _sum(scales) / blocks)
 
@@ -35,7 +38,7 @@ def through_4_bits(weight: LazyTensor, kind: str, *, double: bool) -> LazyTensor
             largest = bnb_codes.in_8_bits(centred.view(-1, _NESTED_BLOCK)).view(-1, 1) + mean.like(largest)
         return nearest.values(nearest(values.nan_to_num_())).mul_(largest)
 
-    return map_blocks(kernel, [PerBlock(weight, size)], Layout(weight.shape, torch.float32, size))
+    return map_blocks(kernel, [PerBlock(weight, size)], Layout(weight.shape, dtypes.float32, size))
 
 
 def _sum(scales: LazyTensor) -> torch.Tensor:

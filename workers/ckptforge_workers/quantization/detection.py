@@ -3,15 +3,13 @@
 import re
 from collections.abc import Iterable
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.quantization.declaration import declared_by
 from ckptforge_workers.quantization.schemes.table import METHODS
-from ckptforge_workers.tensors import LazyTensor, dtype_name
+from ckptforge_workers.tensors import LazyTensor, dtypes
 
-_CODES = (torch.int16, torch.int32)
+_CODES = (dtypes.int16, dtypes.int32)
 _ONLY_OF_FUSED = {"blocks", "scales"}  # elsewhere these are ordinary names
 # Of activations and of the attention cache: a plain model has no use for them.
 ACTIVATION_SCALE = re.compile(
@@ -80,5 +78,5 @@ def is_plain_float(tensor: LazyTensor) -> bool:
 
 def require_plain_float(name: str, tensor: LazyTensor) -> None:
     if not is_plain_float(tensor):
-        message = f"{name} is {dtype_name(tensor.dtype)}, so it is probably quantized. Put a `dequantize` step first."
+        message = f"{name} is {tensor.dtype.name}, so it is probably quantized. Put a `dequantize` step first."
         raise ConversionError("unsupported_feature", message)

@@ -1,10 +1,11 @@
 """Quantizes a weight as it streams by, and measures what that loses."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import NamedTuple
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.manifest import Quantization
@@ -12,6 +13,7 @@ from ckptforge.schemas.messages import significant
 from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock
 from ckptforge_workers.tensors.arithmetic import TILE_ELEMENTS
 from ckptforge_workers.tensors.blockwise import Blockwise
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.tensors.passes import all_finite
 
 _MEASURED_TILES = 8  # of each weight, evenly spread. Decoding all of them would double the work
@@ -25,7 +27,7 @@ class Coded(NamedTuple):
     scales: torch.Tensor | None = None  # where they are a tensor of their own
 
 
-Kernel = Callable[[torch.Tensor], Coded]
+Kernel = Callable[["torch.Tensor"], Coded]
 
 
 class Encoded(Blockwise):
@@ -45,7 +47,7 @@ class Encoded(Blockwise):
         self.kept_scales: dict[int, torch.Tensor] | None = None  # by tile, once a writer has asked for them
         super().__init__(*self._by_tiles("codes", codes))
 
-    def scales(self, layout: Layout) -> "Scales":
+    def scales(self, layout: Layout) -> Scales:
         return Scales(self, *self._by_tiles("scales", layout))
 
     def _by_tiles(self, part: str, layout: Layout) -> tuple[Callable[..., torch.Tensor], list[PerBlock], Layout]:
@@ -60,7 +62,7 @@ class Encoded(Blockwise):
         values = values.float().view(-1, self._block)
         if not all_finite(values):
             message = f"{self._name} holds NaN or infinity, or overflows its dtype, so it cannot be quantized."
-            raise ConversionError("non_finite", message)
+            raise ConversionError("non_finite", f"{message} Use a checkpoint from before the run diverged.")
         coded = self._kernel(values)
         if tile in self._measured:
             parts = coded.restore().reshape(values.shape) - values, values
@@ -70,7 +72,7 @@ class Encoded(Blockwise):
             self.kept_scales[tile] = coded.scales.flatten().cpu()
         return coded
 
-    @property
+    @cached_property
     def error(self) -> float:
         """The norm of what is lost over the norm of the weight. Known once it is written."""
         lost, whole = (math.fsum(pair[side] for pair in self._squares.values()) for side in (0, 1))

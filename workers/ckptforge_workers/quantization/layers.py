@@ -1,13 +1,15 @@
 """One quantized weight's stored parts, as a scheme's decoder asks for them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-
 from ckptforge.errors import ConversionError
-from ckptforge_workers.tensors import LazyTensor, dtype_name
+from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.tensors.dtypes import DType
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.tensors.transposing import Transposer
 
 
@@ -47,15 +49,16 @@ class Layer:
             raise ConversionError("incomplete_checkpoint", message)
         return found
 
-    def matrix(self, part: str, *dtypes: torch.dtype) -> LazyTensor:
+    def matrix(self, part: str, *allowed: DType) -> LazyTensor:
         found = self.part(part)
-        if found.ndim != 2 or not found.numel or (dtypes and found.dtype not in dtypes):
-            raise self.unsupported(f"a {part} that is {dtype_name(found.dtype)} {list(found.shape)}")
+        if found.ndim != 2 or not found.numel or (allowed and found.dtype not in allowed):
+            raise self.unsupported(f"a {part} that is {found.dtype.name} {list(found.shape)}")
         return found
 
     def require(self, holds: bool, fault: str) -> None:
         if not holds:
-            raise ConversionError("corrupt_checkpoint", f"{self.name} cannot be dequantized: {fault}.")
+            message = f"{self.name} cannot be dequantized: {fault}. Check that the config is this model's."
+            raise ConversionError("corrupt_checkpoint", message)
 
     def require_shape(self, part: str, tensor: LazyTensor, *shape: int) -> None:
         self.require(tensor.shape == shape, f"its {part} is {list(tensor.shape)}, where {list(shape)} would fit")

@@ -1,17 +1,29 @@
 """What the schemes' decoders are made of. Packed codes have the first value in the lowest bits."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable, Sequence
 
-import torch
-
 from ckptforge_workers.quantization.layers import Layer
-from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, concat, constant, map_blocks, reshape, window
-from ckptforge_workers.tensors.dtypes import BY_NAME
+from ckptforge_workers.tensors import (
+    Layout,
+    LazyTensor,
+    PerBlock,
+    Resident,
+    concat,
+    constant,
+    dtypes,
+    map_blocks,
+    reshape,
+    window,
+)
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.tensors.passes import widened
 
 Block = tuple[int, int]
-_E2M1 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
-_POWERS_OF_TWO = torch.tensor([*(2.0 ** (byte - 127) for byte in range(255)), torch.nan])
+_E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_POWERS_OF_TWO = [*(2.0 ** (byte - 127) for byte in range(255)), math.nan]
 
 
 def count(size: int, block: int) -> int:
@@ -32,7 +44,7 @@ def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpacked_across(words: LazyTensor, bits: int, columns: int) -> LazyTensor:
     """Each word holds neighbours in a row."""
-    layout = Layout((words.shape[0], columns), torch.uint8, columns)
+    layout = Layout((words.shape[0], columns), dtypes.uint8, columns)
     return map_blocks(lambda _, tile: _fields(tile, bits)[:, :columns], [PerBlock(words, words.shape[1])], layout)
 
 
@@ -43,14 +55,16 @@ def unpacked_down(words: LazyTensor, bits: int, rows: int, places: Sequence[int]
     def unpack(_: slice, tile: torch.Tensor) -> torch.Tensor:
         return torch.stack([(tile >> bits * place & 2**bits - 1).byte() for place in places or range(per_word)], 1)
 
-    return map_blocks(unpack, [PerBlock(words, columns)], Layout((rows, columns), torch.uint8, per_word * columns))
+    return map_blocks(unpack, [PerBlock(words, columns)], Layout((rows, columns), dtypes.uint8, per_word * columns))
 
 
-def _looked_up(codes: LazyTensor, table: torch.Tensor) -> LazyTensor:
+def _looked_up(codes: LazyTensor, values: list[float]) -> LazyTensor:
+    table = Resident(lambda: torch.tensor(values, dtype=torch.float32))
+
     def look_up(_: slice, tile: torch.Tensor) -> torch.Tensor:
-        return table.to(tile.device).index_select(0, tile.view(torch.uint8).flatten().int())
+        return table.get(tile.device).index_select(0, tile.view(torch.uint8).flatten().int())
 
-    return map_blocks(look_up, [PerBlock(codes, 1)], Layout(codes.shape, torch.float32, 1))
+    return map_blocks(look_up, [PerBlock(codes, 1)], Layout(codes.shape, dtypes.float32, 1))
 
 
 def e2m1(codes: LazyTensor) -> LazyTensor:
@@ -60,7 +74,7 @@ def e2m1(codes: LazyTensor) -> LazyTensor:
 
 def factors(layer: Layer, scales: LazyTensor) -> LazyTensor:
     """Scales that are plain bytes are exponents."""
-    if scales.dtype in (torch.uint8, BY_NAME.get("float8_e8m0fnu")):
+    if scales.dtype in (dtypes.uint8, dtypes.float8_e8m0fnu):
         return _looked_up(scales, _POWERS_OF_TWO)
     layer.require(scales.is_float, "its scales are not floats")
     return scales
@@ -100,7 +114,7 @@ def scaled(
             values, per_block = values.view(len(values), -1, width), [item[..., None] for item in per_block]
         return (values.sub_(per_block[1]) if is_shifted else values).mul_(per_block[0])
 
-    return map_blocks(decode, sources, Layout(codes.shape, torch.float32, columns))
+    return map_blocks(decode, sources, Layout(codes.shape, dtypes.float32, columns))
 
 
 def by_expert(layer: Layer, decode: Callable[..., LazyTensor], codes: LazyTensor, scales: LazyTensor) -> LazyTensor:

@@ -11,7 +11,6 @@ from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.streaming.files import OutputFile
 from ckptforge_workers.tensors import LazyTensor
-from ckptforge_workers.writers.gguf import gguf_weights, translate
 from ckptforge_workers.writers.peft_adapter import adapter_weights, only_adapter
 from ckptforge_workers.writers.safetensors_files import safetensors_file, safetensors_weights
 from ckptforge_workers.writers.side_files import side_files
@@ -27,11 +26,23 @@ class Format(NamedTuple):
     translate: Callable[[View, Output, Findings], Checkpoint] | None = None
 
 
+def _gguf_weights(checkpoint: Checkpoint, output: Output, tag: str | None) -> list[OutputFile]:
+    from ckptforge_workers.writers.gguf import gguf_weights  # its libraries are slow to load
+
+    return gguf_weights(checkpoint, output, tag)
+
+
+def _in_gguf_terms(view: View, output: Output, findings: Findings) -> Checkpoint:
+    from ckptforge_workers.writers.gguf import translate
+
+    return translate(view, output, findings)
+
+
 WRITERS = {
     "safetensors": Format(safetensors_weights, safetensors_file, stores_ties=False),
     "torch": Format(torch_weights, torch_file),
     "peft": Format(adapter_weights, part=only_adapter),
-    "gguf": Format(gguf_weights, stores_ties=False, translate=translate),
+    "gguf": Format(_gguf_weights, stores_ties=False, translate=_in_gguf_terms),
 }
 
 

@@ -39,7 +39,8 @@ def only_adapter(checkpoint: Checkpoint, output: Output, findings: Findings) -> 
         raise ConversionError(
             "unsupported_feature", f"These are not the factors of PEFT's LoRA: {listing(foreign, 3)}."
         )
-    chosen = choose_adapter(keys.values(), output.adapter_name, "Choose one with the output's `adapter_name`.")
+    advice = "Choose one with the output's `adapter_name`."
+    chosen = choose_adapter(keys, checkpoint.tensors, output.adapter_name, advice)
     parts = {key: checkpoint.tensors[name] for name, key in keys.items() if _belongs(key, chosen)}
     _require_whole(parts, checkpoint)
     document, config = _config(checkpoint, parts, chosen, output, findings)
@@ -79,9 +80,11 @@ def _require_whole(parts: Parts, checkpoint: Checkpoint) -> None:
     present = {(key.module, key.role) for key in parts}
     for key, tensor in parts.items():
         if key.role in _PARTNERS and (key.module, _PARTNERS[key.role]) not in present:
-            raise ConversionError("incomplete_checkpoint", f"{uri} has {key.as_saved} without its other factor.")
+            message = f"{uri} has {key.as_saved} without its other factor. Save the adapter again, whole."
+            raise ConversionError("incomplete_checkpoint", message)
         if key.role in _PARTNERS and tensor.ndim < 2:
-            raise ConversionError("incomplete_checkpoint", f"{key.as_saved} in {uri} is flat, as one rank's share is.")
+            message = f"{key.as_saved} in {uri} is flat, as one rank's share is. Save the gathered adapter."
+            raise ConversionError("incomplete_checkpoint", message)
 
 
 def _config(

@@ -12,11 +12,11 @@ from ckptforge_workers.checkpoint import Checkpoint, dump_json
 from ckptforge_workers.quantization.detection import kept_together
 from ckptforge_workers.quantization.encoding import Scales
 from ckptforge_workers.streaming.files import Deferred, OutputFile, Piece, Values, storage_order
-from ckptforge_workers.tensors import LazyTensor, dtype_name
-from ckptforge_workers.tensors.dtypes import SAFETENSORS_CODE, is_packed
+from ckptforge_workers.tensors import LazyTensor, dtypes
 
 _METADATA = "__metadata__"
 _LIBRARY_HEADER_LIMIT = 100_000_000
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def safetensors_file(name: str, tensors: Mapping[str, LazyTensor]) -> OutputFile:
@@ -35,12 +35,13 @@ def safetensors_file(name: str, tensors: Mapping[str, LazyTensor]) -> OutputFile
         if follower := followers.get(tensors[leader]):
             ordered.append(follower)
             pieces.append(Deferred(follower[1].nbytes, follower[1].after_codes()))
-    header: dict[str, Any] = {_METADATA: {"format": "pt"}}
-    offset = 0
+    # Entry by entry: as one document, the header of many small tensors would be a job's peak of memory.
+    text, offset = bytearray(_as_json({_METADATA: {"format": "pt"}})[:-1].encode()), 0
     for tensor_name, tensor in ordered:
-        header[tensor_name] = {**_describe(tensor_name, tensor), "data_offsets": [offset, offset + tensor.nbytes]}
+        entry = {**_describe(tensor_name, tensor), "data_offsets": [offset, offset + tensor.nbytes]}
+        text += f",{_as_json(tensor_name)}:{_as_json(entry)}".encode()
         offset += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b"}"
     text += b" " * (-len(text) % 8)
     limits.require_within(len(text), _LIBRARY_HEADER_LIMIT, f"The size of the header of {name}")
     return OutputFile(name, [len(text).to_bytes(8, "little") + text, *pieces])
@@ -59,11 +60,11 @@ def _scales_after_codes(tensors: Mapping[str, LazyTensor]) -> dict[LazyTensor, t
 def _describe(name: str, tensor: LazyTensor) -> dict[str, Any]:
     if name == _METADATA:
         raise ConversionError("invalid_recipe", f"safetensors keeps the name {name} for itself. Rename that tensor.")
-    if tensor.dtype not in SAFETENSORS_CODE or (is_packed(tensor.dtype) and not tensor.shape):
-        message = f"{name} is {dtype_name(tensor.dtype)}, which safetensors cannot hold. Use `format: torch`."
+    if not tensor.dtype.code or (tensor.dtype is dtypes.float4_pairs and not tensor.shape):
+        message = f"{name} is {tensor.dtype.name}, which safetensors cannot hold. Use `format: torch`."
         raise ConversionError("unsupported_feature", message)
-    shape = (*tensor.shape[:-1], tensor.shape[-1] * 2) if is_packed(tensor.dtype) else tensor.shape
-    return {"dtype": SAFETENSORS_CODE[tensor.dtype], "shape": shape}
+    shape = (*tensor.shape[:-1], tensor.shape[-1] * 2) if tensor.dtype is dtypes.float4_pairs else tensor.shape
+    return {"dtype": tensor.dtype.code, "shape": shape}
 
 
 def safetensors_weights(checkpoint: Checkpoint, output: Output, tag: str | None) -> list[OutputFile]:

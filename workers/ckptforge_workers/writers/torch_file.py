@@ -9,8 +9,7 @@ from ckptforge.recipe.output import Output
 from ckptforge.storage.file_names import weights_stem
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.streaming.files import Crc32, Deferred, OutputFile, Piece, Values, storage_order
-from ckptforge_workers.tensors import LazyTensor, dtype_name
-from ckptforge_workers.tensors.dtypes import STORAGE_CLASS
+from ckptforge_workers.tensors import LazyTensor
 
 _ALIGNMENT = 64
 _ZIP64_VERSION = 45
@@ -41,14 +40,14 @@ def _state_dict_pickle(tensors: Mapping[str, LazyTensor], keys: Mapping[LazyTens
 
 
 def _tensor(tensor: LazyTensor, key: str) -> bytes:
-    typed = tensor.dtype in STORAGE_CLASS
-    kind = _global("torch", STORAGE_CLASS[tensor.dtype]) if typed else _global("torch.storage", "UntypedStorage")
+    typed = tensor.dtype.storage
+    kind = _global("torch", typed) if typed else _global("torch.storage", "UntypedStorage")
     length = _integer(tensor.numel if typed else tensor.nbytes)
     storage = _tuple([_text("storage"), kind, _text(key), _text("cpu"), length]) + pickle.BINPERSID
     strides = [math.prod(max(1, size) for size in tensor.shape[axis + 1 :]) for axis in range(tensor.ndim)]
     no_hooks = _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
     layout = [_integer(0), _tuple(map(_integer, tensor.shape)), _tuple(map(_integer, strides))]
-    dtype = [] if typed else [_global("torch", dtype_name(tensor.dtype))]
+    dtype = [] if typed else [_global("torch", tensor.dtype.name)]
     rebuild = _global("torch._utils", "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3")
     return rebuild + _tuple([storage, *layout, pickle.NEWFALSE, no_hooks, *dtype]) + pickle.REDUCE
 

@@ -44,6 +44,12 @@ def test_logits_agree(tmp_path, class_name):
     assert_agrees(path, model)
 
 
+@pytest.mark.parametrize("rope", [YARN, LLAMA3])
+def test_an_original_length_beside_the_rope_settings_wins(llama, rope):
+    edit(llama / "config.json", rope_parameters=rope, original_max_position_embeddings=16)
+    assert_agrees(to_gguf(llama)[0], AutoModelForCausalLM.from_pretrained(llama))
+
+
 def test_the_text_model_is_taken_out_of_gemma_3(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     sizes = {"text_config": SIZES | GEMMA3, "vision_config": vision | {"image_size": 8, "patch_size": 4}}
@@ -114,6 +120,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused_by_name(llama, changes, named
     [
         ({"tie_word_embeddings": False}, "a head that differs"),
         ({"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ({"num_hidden_layers": 1}, "fewer than 2 layers"),
         ({"final_logit_softcapping": None}, "no final_logit_softcapping"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import GemmaTokenizer, LlamaTokenizer
+from transformers import GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
@@ -94,6 +94,24 @@ def test_roles_stops_and_templates(llama):
     (llama / "additional_chat_templates/tool_use.jinja").write_text("tools")
     found = keys(to_gguf(llama)[0])
     assert (found["tokenizer.chat_template"], found["tokenizer.chat_template.tool_use"]) == ("{{ 'né' }}", "tools")
+
+
+@pytest.mark.parametrize("listing", [{}, {"added_tokens_decoder": {}}])
+def test_files_that_disagree_on_a_role_are_read_as_transformers_reads_them(llama, listing):
+    edit(llama / "tokenizer_config.json", eos_token="<eos>", **listing)
+    edit(llama / "special_tokens_map.json", eos_token="<pad>")
+    want = PreTrainedTokenizerFast.from_pretrained(llama).eos_token_id
+    assert keys(to_gguf(llama)[0])["tokenizer.ggml.eos_token_id"] == want
+
+
+def test_needed_tokens_that_only_the_settings_name_are_refused_until_they_are_saved(llama):
+    settings = {"eos_token": "<|end|>", "additional_special_tokens": ["<|turn|>", "<|idle|>"]}
+    edit(llama / "tokenizer_config.json", **settings, chat_template="<|turn|>")
+    with refused("unsupported_feature", "name <|end|>, <|turn|>, but", "allow: [other_tokens]"):
+        to_gguf(llama)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(llama)
+    tokenizer.save_pretrained(llama)
+    assert llama_cpp.tokens(to_gguf(llama)[0], "<|turn|>The<|end|>") == tokenizer.encode("<|turn|>The<|end|>")
 
 
 def test_an_ordinary_token_that_ends_a_text_is_named(llama):

@@ -7,7 +7,7 @@ from gguf import dequantize
 from safetensors.torch import load_file, save_file
 
 from ckptforge.recipe.output import Output
-from ckptforge_workers.tensors import zeros
+from ckptforge_workers.tensors import dtypes, zeros
 from ckptforge_workers.writers.gguf import mixes
 from ckptforge_workers.writers.gguf.architectures import ARCHITECTURES, TextModel
 from ckptforge_workers.writers.gguf.kernels import KERNELS
@@ -66,7 +66,7 @@ def test_a_70b_model_gets_more_bits_for_its_values():
     fields = {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
     model = TextModel("LlamaForCausalLM", ARCHITECTURES["LlamaForCausalLM"], fields)
     names = [f"blk.{layer}.{part}.weight" for layer in (11, 12) for part in ("attn_v", "ffn_down")]
-    tensors = dict.fromkeys(names, zeros((1, 256), torch.float32))
+    tensors = dict.fromkeys(names, zeros((1, 256), dtypes.float32))
     entries = mixes.stored(tensors, model, Output(format="gguf", quantization="q4_k_m"))
     assert [entry.kind for entry in entries.values()] == [Kind.Q5_K, Kind.Q4_K, Kind.Q6_K, Kind.Q6_K]
 

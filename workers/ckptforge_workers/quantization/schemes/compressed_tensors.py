@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-import torch
 from pydantic import BaseModel
 
 from ckptforge_workers.checkpoint import Json
@@ -19,7 +18,8 @@ from ckptforge_workers.quantization.unpacking import (
     unpacked_across,
     unpacked_down,
 )
-from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, dtype_name, map_blocks, reshape
+from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, dtypes, map_blocks, reshape
+from ckptforge_workers.tensors.dtypes import DType
 
 _FORMATS = {
     *(f"{name}-quantized" for name in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
@@ -85,16 +85,16 @@ def groups_of(stated: Json) -> list[_Weights]:
 def decode(layer: Layer, groups: list[_Weights]) -> Decoded:
     stored, scales = layer.part("weight_packed", "weight"), layer.part("weight_scale")
     is_packed = layer.find("weight_packed") is not None
-    if is_packed and stored.dtype == torch.int32:
+    if is_packed and stored.dtype == dtypes.int32:
         return _packed_integers(layer, scales, groups)
     if is_packed:
         return _packed_floats(layer, scales, groups)
-    if stored.dtype == torch.int8:
+    if stored.dtype == dtypes.int8:
         codes = layer.matrix("weight")
         fit = _fitting(layer, codes.shape, scales, [group for group in groups if group.type == "int"])
         return _integers(layer, codes, scales, fit, 0)
     if not (stored.is_float and stored.dtype.itemsize == 1):
-        raise layer.unsupported(f"scales beside a weight that is still {dtype_name(stored.dtype)}")
+        raise layer.unsupported(f"scales beside a weight that is still {stored.dtype.name}")
     fit = _fitting(layer, stored.shape, scales, _floats(layer, groups, 8))
     if layer.find("weight_g_idx"):
         raise layer.unsupported("FP8 in shuffled groups")
@@ -141,26 +141,29 @@ def _integers(layer: Layer, codes: LazyTensor, scales: LazyTensor, fit: _Fit, of
 
 def _zero_points(layer: Layer, grid: list[int], bits: int, offset: int) -> LazyTensor:
     zeros = layer.part("weight_zero_point")
-    if zeros.dtype == torch.int32:
+    if zeros.dtype == dtypes.int32:
         layer.require_shape("weight_zero_point", zeros, count(grid[0] * bits, 32), grid[1])
         return unpacked_down(zeros, bits, grid[0])
     layer.require(zeros.numel == grid[0] * grid[1], "its zero points do not fit its scales")
-    return map_blocks(lambda _, tile: tile.float() + offset, [PerBlock(zeros, 1)], Layout(grid, torch.float32, 1))
+    return map_blocks(lambda _, tile: tile.float() + offset, [PerBlock(zeros, 1)], Layout(grid, dtypes.float32, 1))
 
 
 def _packed_floats(layer: Layer, scales: LazyTensor, groups: list[_Weights]) -> Decoded:
-    pairs = layer.matrix("weight_packed", torch.uint8)
+    pairs = layer.matrix("weight_packed", dtypes.uint8)
     values = e2m1(unpacked_across(pairs, 4, 2 * pairs.shape[1]))
     block = _fitting(layer, values.shape, scales, _floats(layer, groups, 4)).block
     if is_nested := scales.dtype == fp8.FP8:
         divisor = layer.part("weight_global_scale")
         layer.require(divisor.numel == 1, "it has several global scales")
-        sources, layout = [PerBlock(scales, 1), everywhere(divisor)], Layout(scales.shape, torch.float32, 1)
+        sources, layout = [PerBlock(scales, 1), everywhere(divisor)], Layout(scales.shape, dtypes.float32, 1)
         scales = map_blocks(lambda _, scale, divisor: scale.float() / divisor.float(), sources, layout)
     return Decoded(fp8.by_blocks(layer, values, scales, block), "nvfp4" if is_nested else "mxfp4")
 
 
-def declare_fp8_rows(plain: list[str], _: torch.dtype) -> Json:
+def declare_fp8_rows(plain: list[str], _: DType) -> Json:
+    experts = [name for name in plain if name.endswith(".experts")]
+    # vLLM asks about a layer's first expert by these names. It translates names into its own, but not patterns.
+    firsts = [f"{name}.0.{part}_proj" for name in experts for part in ("gate", "up", "down")]
     common = {"num_bits": 8, "type": "float", "symmetric": True, "group_size": None}
     group = {
         "targets": ["Linear"],
@@ -174,6 +177,6 @@ def declare_fp8_rows(plain: list[str], _: torch.dtype) -> Json:
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": [*plain, *(rf"re:{re.escape(name)}\." for name in plain if name.endswith(".experts"))],
+        "ignore": [*plain, *firsts, *(rf"re:{re.escape(name)}\." for name in experts)],
         "kv_cache_scheme": None,
     }

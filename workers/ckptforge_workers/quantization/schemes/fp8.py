@@ -1,8 +1,9 @@
 """FP8 weights with a scale for the whole, for each row or for each block: `quant_method: fp8`, and ModelOpt's."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
-import torch
 from pydantic import BaseModel
 
 from ckptforge_workers.checkpoint import Json
@@ -10,10 +11,12 @@ from ckptforge_workers.quantization.encoding import Coded, Encoded
 from ckptforge_workers.quantization.layers import Decoded, Layer, unsupported
 from ckptforge_workers.quantization.schemes.records import Count
 from ckptforge_workers.quantization.unpacking import Block, by_expert, count, scaled
-from ckptforge_workers.tensors import Layout, LazyTensor, dtype_name, reshape
-from ckptforge_workers.tensors.passes import widened
+from ckptforge_workers.tensors import Layout, LazyTensor, dtypes, reshape
+from ckptforge_workers.tensors.dtypes import DType
+from ckptforge_workers.tensors.on_demand import torch
+from ckptforge_workers.tensors.passes import magnitudes, widened
 
-FP8 = torch.float8_e4m3fn
+FP8 = dtypes.float8_e4m3fn
 SIDE = 128
 _LARGEST = 448.0
 _ALL = 2**40
@@ -39,7 +42,7 @@ def blocks_of_modelopt(settings: Json) -> list[Block]:
 def decode(layer: Layer, blocks: Sequence[Block]) -> Decoded:
     codes = layer.part("weight")
     if not (codes.is_float and codes.dtype.itemsize == 1):
-        raise layer.unsupported(f"a weight that is {dtype_name(codes.dtype)} and not FP8")
+        raise layer.unsupported(f"a weight that is {codes.dtype.name} and not FP8")
     # Whatever its name, loaders multiply by it.
     scales = layer.part("weight_scale_inv", "weight_scale", "scale", "qscale_weight")
     block = next((block for block in blocks if fits(codes.shape, scales, block)), blocks[0])
@@ -71,7 +74,7 @@ def by_blocks(layer: Layer, codes: LazyTensor, scales: LazyTensor, block: Block)
 
 def _coded(values: torch.Tensor, scales: torch.Tensor) -> Coded:
     factors = scales.float()
-    codes = (values / factors).clamp_(-_LARGEST, _LARGEST).to(FP8)  # which has no infinity
+    codes = (values / factors).clamp_(-_LARGEST, _LARGEST).to(FP8.in_torch)  # which has no infinity
     return Coded(codes, lambda: widened(codes).mul_(factors), scales)
 
 
@@ -79,8 +82,8 @@ def encode_rows(name: str, weight: LazyTensor) -> dict[str, LazyTensor]:
     rows, columns = weight.shape
 
     def kernel(values: torch.Tensor) -> Coded:
-        scales = (values.abs().amax(1, keepdim=True) / _LARGEST).to(weight.dtype)
-        return _coded(values, scales.masked_fill_(scales == 0, torch.finfo(weight.dtype).eps))
+        scales = (magnitudes(values) / _LARGEST).to(weight.dtype.in_torch)
+        return _coded(values, scales.masked_fill_(scales == 0, torch.finfo(scales.dtype).eps))
 
     codes = Encoded(name, weight, "fp8_dynamic", kernel, columns, Layout(weight.shape, FP8, columns))
     return {name: codes, f"{name}_scale": codes.scales(Layout((rows, 1), weight.dtype, 1))}
@@ -96,10 +99,10 @@ def encode_blocks(name: str, weight: LazyTensor) -> dict[str, LazyTensor]:
         return _coded(blocks, scales.masked_fill_(scales == 0, 1))
 
     codes = Encoded(name, weight, "fp8_block", kernel, band, Layout(weight.shape, FP8, band))
-    return {name: codes, f"{name}_scale_inv": codes.scales(Layout(grid, torch.float32, grid[1]))}
+    return {name: codes, f"{name}_scale_inv": codes.scales(Layout(grid, dtypes.float32, grid[1]))}
 
 
-def declare_blocks(plain: list[str], _: torch.dtype) -> Json:
+def declare_blocks(plain: list[str], _: DType) -> Json:
     return {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",

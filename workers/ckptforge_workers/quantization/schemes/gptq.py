@@ -1,12 +1,11 @@
 """GPTQ and AWQ: integers in groups along the inputs, stored `[in, out]` and packed into int32."""
 
-import torch
 from pydantic import AliasChoices, BaseModel, Field
 
 from ckptforge_workers.checkpoint import Json
 from ckptforge_workers.quantization.layers import Decoded, Layer, unsupported
 from ckptforge_workers.quantization.unpacking import count, scaled, unpacked_across, unpacked_down
-from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, map_blocks
+from ckptforge_workers.tensors import Layout, LazyTensor, PerBlock, dtypes, map_blocks
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # a word holds outputs 0, 2, 4, 6, 1, 3, 5, 7
 
@@ -40,7 +39,7 @@ def awq_settings(stated: Json) -> _Settings:
 
 
 def _parts(layer: Layer) -> tuple[LazyTensor, LazyTensor, LazyTensor]:
-    return layer.matrix("qweight", torch.int32), layer.matrix("qzeros", torch.int32), layer.matrix("scales")
+    return layer.matrix("qweight", dtypes.int32), layer.matrix("qzeros", dtypes.int32), layer.matrix("scales")
 
 
 def _group_size(settings: _Settings, inputs: int, groups: int) -> int:
@@ -62,7 +61,7 @@ def decode_gptq(layer: Layer, settings: _Settings) -> Decoded:
     if settings.format == "gptq":
         # GPTQModel takes one from each zero point a word at a time, so a zero point of 0 has borrowed from the next.
         ones = sum(1 << shift for shift in range(0, 32, bits))
-        zeros = map_blocks(lambda _, tile: tile + ones, [PerBlock(zeros, 1)], Layout(zeros.shape, torch.int32, 1))
+        zeros = map_blocks(lambda _, tile: tile + ones, [PerBlock(zeros, 1)], Layout(zeros.shape, dtypes.int32, 1))
     codes = unpacked_across(layer.transposed(words), bits, inputs)
     zeros = unpacked_down(layer.transposed(zeros), bits, outputs)
     block = 1, _group_size(settings, inputs, groups)

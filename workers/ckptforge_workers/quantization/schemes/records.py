@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
-import torch
 from pydantic import Field
 
 from ckptforge_workers.checkpoint import Json
 from ckptforge_workers.quantization.layers import Decoded, Layer
 from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.tensors.dtypes import DType
 
 Count = Annotated[int, Field(ge=1, le=2**40)]
 
@@ -27,9 +27,11 @@ class Scheme(NamedTuple):
     """One that can be written."""
 
     encode: Callable[[str, LazyTensor], dict[str, LazyTensor]]  # a weight's name and values, to what is stored for it
-    declare: Callable[[list[str], torch.dtype], Json]  # the plain modules and the dtype, to a quantization_config
+    declare: Callable[[list[str], DType], Json]  # the plain modules and the dtype, to a quantization_config
     least_kept_change: float  # relative: weights that it gave mostly go back to their codes after a smaller one
     multiple_of: int = 1  # that both sizes of a weight must be
     takes_experts: bool = True  # where each is stored as a linear layer
     takes_inputs_first: bool = False  # GPT-2's layers, transposed
+    takes_subclasses: bool = False  # of torch's linear layer
+    loads_as_stored: bool = False  # transformers then casts no plain weight to the model's dtype
     splits_experts: bool = True  # transformers then wants some models' fused experts one by one

@@ -25,7 +25,9 @@ METHODS = {
 }
 
 SCHEMES = {
-    "fp8_dynamic": Scheme(fp8.encode_rows, compressed_tensors.declare_fp8_rows, least_kept_change=0.015),
+    "fp8_dynamic": Scheme(
+        fp8.encode_rows, compressed_tensors.declare_fp8_rows, least_kept_change=0.015, takes_subclasses=True
+    ),
     "fp8_block": Scheme(
         fp8.encode_blocks, fp8.declare_blocks, least_kept_change=0.015, multiple_of=fp8.SIDE, splits_experts=False
     ),
@@ -35,5 +37,6 @@ SCHEMES = {
         least_kept_change=0.06,
         takes_experts=False,
         takes_inputs_first=True,
+        loads_as_stored=True,
     ),
 }

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.quantization import Dequantize, LoadedAs
 from ckptforge.schemas.messages import listing
@@ -16,8 +14,8 @@ from ckptforge_workers.description.view import View
 from ckptforge_workers.quantization import is_plain_float, quantized_by, require_plain_float
 from ckptforge_workers.quantization.as_loaded import through_4_bits, through_int8
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements, select
-from ckptforge_workers.tensors import LazyTensor, retype
-from ckptforge_workers.tensors.dtypes import BY_NAME
+from ckptforge_workers.tensors import LazyTensor, dtypes, retype
+from ckptforge_workers.tensors.dtypes import BY_NAME, DType
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -38,16 +36,16 @@ def dequantize(checkpoint: Checkpoint, step: Dequantize, context: StepContext) -
     return replace(plain, dequantized_from=frozenset(found))
 
 
-def _own_dtype(plain: Checkpoint, decoded: set[str]) -> torch.dtype:
+def _own_dtype(plain: Checkpoint, decoded: set[str]) -> DType:
     """The config's; else that of the tensors that were never quantized."""
     stated = (section.get(key) for section in text_sections(plain.config)[::-1] for key in ("dtype", "torch_dtype"))
     if name := next((name for name in stated if name in _DTYPES), None):
         return BY_NAME[name]
     others = [tensor for name, tensor in plain.tensors.items() if name not in decoded and is_plain_float(tensor)]
-    return max(others, key=lambda tensor: tensor.numel).dtype if others else torch.bfloat16
+    return max(others, key=lambda tensor: tensor.numel).dtype if others else dtypes.bfloat16
 
 
-def _in_dtype(plain: Checkpoint, dtype: torch.dtype, *, keep_float32: bool) -> Checkpoint:
+def _in_dtype(plain: Checkpoint, dtype: DType, *, keep_float32: bool) -> Checkpoint:
     """Unless told, what a loader holds in float32 whatever the model's dtype, such as a router's bias, stays so."""
     view = view_of(plain, as_known=True)
     exact = view.model.in_float32 if view.model and keep_float32 else frozenset()

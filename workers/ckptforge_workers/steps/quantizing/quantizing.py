@@ -1,7 +1,5 @@
 """From plain weights to quantized ones, with the config that tells a loader so."""
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.quantization import Quantize
 from ckptforge.schemas.messages import listing
@@ -15,18 +13,24 @@ from ckptforge_workers.quantization.declaration import KEY, undeclared
 from ckptforge_workers.quantization.schemes.table import SCHEMES
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
 from ckptforge_workers.steps.quantizing.choosing import choose
-from ckptforge_workers.tensors import LazyTensor, retype
+from ckptforge_workers.steps.quantizing.loading import require_loadable, with_loaded_dtypes
+from ckptforge_workers.tensors import LazyTensor, dtypes, retype
 
 
 @implements(Quantize)
 def quantize(checkpoint: Checkpoint, step: Quantize, context: StepContext) -> Checkpoint:
     _require_plain_model(checkpoint)
     scheme = SCHEMES[step.scheme]
-    choice = choose(view_of(checkpoint), scheme, step.ignore, context.findings)
+    view = view_of(checkpoint)
+    choice = choose(view, scheme, step.ignore, context.findings)
     if not choice.weights:
         needs = f" It needs sizes that {scheme.multiple_of} divides; fp8_dynamic does not." * (scheme.multiple_of > 1)
         raise NothingSelected(f"The model has no linear layer that {step.scheme} can quantize.{needs}")
+    require_loadable(view, step.scheme, choice.weights, context.findings)
     weights = {name: _as_written(name, checkpoint.tensors[name], context) for name in choice.weights}
+    dtype = max(weights.values(), key=lambda weight: weight.numel).dtype
+    if scheme.loads_as_stored:
+        checkpoint = with_loaded_dtypes(view, dtype, context.output_dtype)
     tensors: list[tuple[str, LazyTensor]] = []
     for name, tensor in checkpoint.tensors.items():
         if name in weights:
@@ -35,7 +39,7 @@ def quantize(checkpoint: Checkpoint, step: Quantize, context: StepContext) -> Ch
         else:
             tensors.append((name, tensor))
     context.details.update(scheme=step.scheme, tensors_quantized=len(weights))
-    settings = scheme.declare(choice.plain_modules, max(weights.values(), key=lambda weight: weight.numel).dtype)
+    settings = scheme.declare(choice.plain_modules, dtype)
     return undeclared(checkpoint).with_tensors(tensors).with_json(CONFIG, {**checkpoint.config, KEY: settings})
 
 
@@ -55,4 +59,4 @@ def _as_written(name: str, weight: LazyTensor, context: StepContext) -> LazyTens
     """In the dtype that it would have had unquantized, so that one job gives the same bytes as two."""
     require_plain_float(name, weight)
     dtype = weight.dtype if weight.pinned else context.output_dtype or weight.dtype
-    return retype(weight, torch.float32 if dtype == torch.float64 else dtype)
+    return retype(weight, dtypes.float32 if dtype == dtypes.float64 else dtype)

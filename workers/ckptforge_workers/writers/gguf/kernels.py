@@ -1,12 +1,15 @@
 """Encoders for ggml's block types. Each takes `[blocks, values]`; the byte layouts are those of ggml-common.h."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from gguf import GGMLQuantizationType as Kind
 
+from ckptforge_workers.tensors.on_demand import torch
+from ckptforge_workers.tensors.passes import magnitudes
 from ckptforge_workers.writers.gguf.searching import best_scales, best_scales_and_floors, inverse, peaks
 
 _JUST_UNDER_HALF = 0.5 - 2**-25
@@ -18,10 +21,10 @@ class Blocks(NamedTuple):
 
 
 def _q8_0(values: torch.Tensor) -> Blocks:
-    sizes = values.abs()
-    scale = sizes.amax(1, keepdim=True) / 127
-    # Halves go away from zero, as in C.
-    codes = sizes.mul_(inverse(scale)).add_(_JUST_UNDER_HALF).copysign_(values).to(torch.int8)
+    scale = magnitudes(values) / 127
+    steps = values * inverse(scale)
+    # Halves go away from zero, as in C. `copysign` would do as well as this `clamp`, in five times as long.
+    codes = steps.add_(steps.clamp(-_JUST_UNDER_HALF, _JUST_UNDER_HALF)).to(torch.int8)
     return Blocks((scale.half(), codes), lambda: codes * scale.half().float())
 
 

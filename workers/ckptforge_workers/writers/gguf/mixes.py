@@ -1,17 +1,19 @@
 """The type that each tensor is stored in. A named quantization is the mix that `llama-quantize` makes of it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Kind
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.output import Output
 from ckptforge_workers.quantization.encoding import Coded, Encoded
-from ckptforge_workers.tensors import Layout, LazyTensor, retype
+from ckptforge_workers.tensors import Layout, LazyTensor, dtypes, retype
 from ckptforge_workers.tensors.dtypes import BY_NAME
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.tensors.passes import all_finite
 from ckptforge_workers.writers.gguf.architectures import TextModel
 from ckptforge_workers.writers.gguf.container import Entry
@@ -31,7 +33,7 @@ _MIXES = {
     "q4_k_m": Mix(LlamaFileType.MOSTLY_Q4_K_M, Kind.Q4_K, Kind.Q6_K, Kind.Q6_K),
 }
 _FOR_SHORT_ROWS = {Kind.Q4_K: Kind.Q5_0, Kind.Q5_K: Kind.Q8_0, Kind.Q6_K: Kind.Q8_0}  # no multiple of 256
-_FLOATS = {torch.float32: Kind.F32, torch.float16: Kind.F16, torch.bfloat16: Kind.BF16}
+_FLOATS = {dtypes.float32: Kind.F32, dtypes.float16: Kind.F16, dtypes.bfloat16: Kind.BF16}
 _FLOAT_FILES = {
     Kind.F32: LlamaFileType.ALL_F32,
     Kind.F16: LlamaFileType.MOSTLY_F16,
@@ -45,7 +47,7 @@ def stored(tensors: Mapping[str, LazyTensor], model: TextModel, output: Output) 
     entries = {}
     for name, tensor in tensors.items():
         if tensor.ndim == 1:
-            entries[name] = _in_floats(retype(tensor, torch.float32, pinned=True))
+            entries[name] = _in_floats(retype(tensor, dtypes.float32, pinned=True))
         elif output.quantization is None:
             entries[name] = _in_floats(tensor)
         else:
@@ -62,7 +64,7 @@ def file_type(entries: Mapping[str, Entry], output: Output) -> LlamaFileType:
 
 
 def _in_floats(tensor: LazyTensor) -> Entry:
-    tensor = tensor if tensor.dtype in _FLOATS else retype(tensor, torch.float32)
+    tensor = tensor if tensor.dtype in _FLOATS else retype(tensor, dtypes.float32)
     return Entry(tensor.shape, _FLOATS[tensor.dtype], tensor)
 
 
@@ -92,5 +94,5 @@ def _quantized(name: str, tensor: LazyTensor, kind: Kind, output: Output) -> Ent
             raise ConversionError("non_finite", f"{message} Use `dtype: bfloat16` without `quantization`.")
         return Coded(torch.cat([field.contiguous().view(torch.uint8) for field in fields], 1), restore)
 
-    layout = Layout((rows, width // block * size), torch.uint8, size)
+    layout = Layout((rows, width // block * size), dtypes.uint8, size)
     return Entry(tensor.shape, kind, Encoded(name, tensor, str(output.quantization), encode, block, layout))

@@ -3,7 +3,9 @@
 Large values count for more, as they do in llama.cpp. Groups are laid along the last axis, where sums are fastest.
 """
 
-import torch
+from __future__ import annotations
+
+from ckptforge_workers.tensors.on_demand import torch
 
 _STRETCHES = (0, -0.9, -0.7, -0.5, -0.25, 0.25, 0.5, 0.7, 0.9)  # of a grid, in steps
 

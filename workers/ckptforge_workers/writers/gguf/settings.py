@@ -4,15 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from gguf import MODEL_ARCH, Keys
 
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.tensors import LazyTensor, constant
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.writers.gguf.architectures import TextModel, unsupported
 from ckptforge_workers.writers.gguf.container import Metadata
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_ORIGINAL = "original_max_position_embeddings"
 # What llama.cpp's YaRN takes for granted.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
 
@@ -44,7 +45,8 @@ def _rope_of(model: TextModel, layer_type: str, handled: tuple[str, ...]) -> Map
         raise unsupported(reason, f"These are: {', '.join(('default', *handled))}.")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise model.cannot(f"partial_rotary_factor {rope['partial_rotary_factor']}")
-    return rope
+    # As transformers builds the model, a length beside the rope's settings replaces theirs.
+    return {**rope, _ORIGINAL: model.fields.get(_ORIGINAL) or rope.get(_ORIGINAL)}
 
 
 def _rope(model: TextModel) -> Metadata:
@@ -57,7 +59,7 @@ def _rope(model: TextModel) -> Metadata:
     if rope["rope_type"] == "yarn":
         if other := next((key for key, usual in _YARN.items() if rope.get(key) not in (None, usual)), None):
             raise model.cannot(f"the rope scaling 'yarn' with {other} {rope[other]}")
-        original = int(rope["original_max_position_embeddings"])
+        original = int(rope[_ORIGINAL])
         factor = float(rope.get("factor") or model.fields["max_position_embeddings"] / original)
         metadata |= {Keys.Rope.SCALING_TYPE: "yarn", Keys.Rope.SCALING_FACTOR: factor}
         metadata[Keys.Rope.SCALING_ORIG_CTX_LEN] = original
@@ -70,7 +72,7 @@ def rope_tensors(model: TextModel) -> dict[str, LazyTensor]:
     if rope["rope_type"] != "llama3":
         return {}
     frequencies = float(rope["rope_theta"]) ** -(torch.arange(0, model.head_size, 2).double() / model.head_size)
-    turns = frequencies * rope["original_max_position_embeddings"] / math.tau
+    turns = frequencies * rope[_ORIGINAL] / math.tau
     kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
     return {"rope_freqs.weight": constant((kept + (1 - kept) / rope["factor"]).reciprocal().float())}
 
@@ -80,6 +82,8 @@ def _windows(model: TextModel) -> Metadata:
     assert period
     if layer_types != [_SLIDING if (layer + 1) % period else _FULL for layer in range(model.layers)]:
         raise model.cannot(f"layer_types other than one full layer after every {period - 1} with a sliding window")
+    if _FULL not in layer_types:
+        raise unsupported(f"llama.cpp cannot run a {model.class_name} of fewer than {period} layers")
     if not model.fields["sliding_window"]:
         raise model.cannot("no sliding_window")
     return {Keys.Attention.SLIDING_WINDOW: int(model.fields["sliding_window"])}

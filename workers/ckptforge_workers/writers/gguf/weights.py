@@ -1,8 +1,9 @@
 """A model's tensors under llama.cpp's names, with the values that its code expects."""
 
+from __future__ import annotations
+
 import math
 
-import torch
 from gguf import get_tensor_name_map
 
 from ckptforge.errors import ConversionError
@@ -12,7 +13,8 @@ from ckptforge_workers.description.ties import ties_of
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.quantization import require_plain_float
-from ckptforge_workers.tensors import LazyTensor, map_rows
+from ckptforge_workers.tensors import LazyTensor, dtypes, map_rows
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.writers.gguf.architectures import TextModel, unsupported
 
 _VISION = ("model.vision_tower.", "model.multi_modal_projector.")
@@ -44,7 +46,7 @@ def _needed(view: View, model: TextModel, findings: Findings) -> list[str]:
         findings.warn("text_only", "The GGUF file holds the text model. The vision tower is left out.")
     if lacking := [name for name in needed if name in view.missing or name in view.misshapen]:
         message = f"A GGUF file needs the whole model, and these are missing or reshaped: {listing(lacking, 4)}."
-        raise ConversionError("incomplete_checkpoint", message)
+        raise ConversionError("incomplete_checkpoint", f"{message} Give a `base`, or write safetensors.")
     if view.tensors[view.head] is view.tensors[str(view.embedding)] or ties_of(view, [view.head]):
         needed.remove(view.head)
     elif not model.architecture.may_untie:
@@ -53,7 +55,7 @@ def _needed(view: View, model: TextModel, findings: Findings) -> list[str]:
 
 
 def _with_offset(norm: LazyTensor) -> LazyTensor:
-    return map_rows(lambda _, values: values.add_(1), [norm], dtype=torch.float32)
+    return map_rows(lambda _, values: values.add_(1), [norm], dtype=dtypes.float32)
 
 
 def _in_pairs(tensor: LazyTensor, head_size: int) -> LazyTensor:

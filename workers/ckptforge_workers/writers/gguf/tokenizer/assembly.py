@@ -7,8 +7,8 @@ from gguf import Keys, TokenType
 
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
-from ckptforge.storage.file_names import TOKENIZER_CONFIG
 from ckptforge_workers.checkpoint import Checkpoint, Json
+from ckptforge_workers.description.tokens import tokenizer_settings
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.writers.gguf.container import Metadata
 from ckptforge_workers.writers.gguf.tokenizer import special
@@ -24,10 +24,11 @@ _LOWEST_SCORE = -1e9
 def tokenizer_of(checkpoint: Checkpoint, rows: int, findings: Findings) -> Metadata:
     vocabulary = _read(checkpoint, findings)
     with reading("One of the tokenizer's files"):
-        settings = (checkpoint.json("special_tokens_map.json") or {}) | (checkpoint.json(TOKENIZER_CONFIG) or {})
+        settings = tokenizer_settings(checkpoint)
         _add_tokens(vocabulary, checkpoint, settings)
         _mark_added(vocabulary, special.named_roles(vocabulary, settings), findings)
         roles, templates = special.roles_of(checkpoint, vocabulary, settings), templates_of(checkpoint)
+        special.require_listed(vocabulary, settings, str(templates), findings)
         _cut_to(rows, vocabulary, {roles["bos"], roles["eos"]}, str(templates), findings)
         return {
             **vocabulary.rules,

@@ -1,5 +1,7 @@
 """The tokens that begin and end a text, and those that stop generation."""
 
+from typing import Any
+
 from gguf import Keys
 
 from ckptforge.errors import ConversionError
@@ -22,11 +24,25 @@ _STOP_KEYS = (Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
 
 def named_roles(vocabulary: Vocabulary, settings: Json) -> dict[str, int]:
     """The ids of the tokens that the tokenizer's files give a role."""
-    named = {role: settings.get(f"{role}_token") for role in ROLE_KEYS}
-    named = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items()}
+    named = {role: _text_of(settings.get(f"{role}_token")) for role in ROLE_KEYS}
     wanted = set(named.values())
     ids = {text: number for number, text in vocabulary.texts.items() if text in wanted}
     return vocabulary.roles | {role: ids[text] for role, text in named.items() if text in ids}
+
+
+def _text_of(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def require_listed(vocabulary: Vocabulary, settings: Json, templates: str, findings: Findings) -> None:
+    """A special token that only the settings name gets an id as transformers loads them, which no file tells."""
+    lists = (settings.get(f"{kind}_special_tokens") or () for kind in ("additional", "extra"))
+    others = [_text_of(token) for item in lists for token in (item.values() if isinstance(item, dict) else item)]
+    needed = [_text_of(settings.get("eos_token")), *(text for text in others if text in templates)]
+    if unlisted := sorted(set(filter(None, needed)).difference(vocabulary.texts.values())):
+        message = f"The tokenizer's settings name {listing(unlisted, 4)}, but its vocabulary has no such token."
+        advice = "Load the tokenizer and save it again with `save_pretrained`."
+        findings.refuse("other_tokens", f"{message} {advice}", "unsupported_feature")
 
 
 def roles_of(checkpoint: Checkpoint, vocabulary: Vocabulary, settings: Json) -> dict[str, int]:
