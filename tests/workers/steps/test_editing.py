@@ -1,9 +1,10 @@
 import pytest
 import torch
+import transformers as hf
 
 from ckptforge_workers import load
 from tests.support.checks import assert_identical, refused, save_model
-from tests.workers.steps.kit import Run, build, saved
+from tests.workers.steps.kit import DECODER, Run, build, saved
 
 TENSORS = {"m.m.a": torch.randn(64), "m.b": torch.randn(2), "b": torch.arange(3)}
 
@@ -102,3 +103,22 @@ def test_a_step_that_selects_nothing_fails_unless_it_is_optional(source, step):
 def test_contradictions_are_refused(source, step, words):
     with refused("invalid_recipe", words):
         load(source, [step])
+
+
+@pytest.mark.parametrize(
+    ("config", "place"),
+    [
+        (hf.Gemma3TextConfig(**DECODER, layer_types=["sliding_attention", "full_attention"]), ".full_attention"),
+        (hf.LlavaConfig(text_config={**DECODER, "model_type": "llama"}), "text_config."),
+    ],
+    ids=["by layer", "by tower"],
+)
+def test_rope_settings_are_refused_where_the_model_does_not_look(tmp_path, config, place):
+    source = save_model(tmp_path / "in", TENSORS, config.to_dict())
+    scaling = {"rope_parameters.rope_type": "linear", "rope_parameters.factor": 4.0}
+    for values in (scaling, {"rope_theta": 5.0}):
+        with refused("invalid_recipe", "no effect", place):
+            load(source, [{"op": "set_config", "values": values}])
+    section = f"rope_parameters{place}" if place.startswith(".") else f"{place}rope_parameters"
+    values = {f"{section}.rope_type": "linear", f"{section}.factor": 4.0}
+    assert_identical(load(source, [{"op": "set_config", "values": values}]), TENSORS)

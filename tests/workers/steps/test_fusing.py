@@ -90,3 +90,11 @@ FUSED = {"a.qkv_proj.weight": (6, 2)}
 def test_refusals(tmp_path, shapes, config, step, code, words):
     with refused(code, words):
         load(save_model(tmp_path, {name: torch.ones(shape) for name, shape in shapes.items()}, config), [step])
+
+
+def test_key_heads_that_a_config_counts_under_another_name(tmp_path):
+    attention = {"kv_n_heads": 1, "rope_theta": 1e4}
+    config = transformers.DbrxConfig(d_model=16, n_heads=4, attn_config=attention).to_dict()
+    source = save_model(tmp_path, {"attn.qkv_proj.weight": torch.randn(24, 16)}, config)
+    with refused("ambiguous_input", "`sizes`"):
+        load(source, [SPLIT])

@@ -110,3 +110,10 @@ def test_classifiers_whose_labels_are_swapped_are_not_averaged(tmp_path):
     allowed("other_config", "ambiguous_input", "id2label", source, {"op": "average", "others": [swapped]})
     alike = classifier("alike", ["clean", "toxic"], hidden_dropout_prob=0.3)
     assert not Run(source, {"op": "average", "others": [alike]}).warnings
+
+
+def test_a_tied_donor_gives_the_head_that_it_does_not_store(tmp_path):
+    donor = tied_llama(1)
+    source = saved(build("LlamaForCausalLM"), tmp_path / "in")
+    run = Run(source, {"op": "graft", "donor": saved(donor, tmp_path / "donor")})
+    assert_same_logits(reloaded(type(donor), run.folder), donor)

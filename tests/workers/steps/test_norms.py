@@ -61,3 +61,11 @@ def test_refusals(tmp_path, change, model_type, code, words):
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     with refused(code, words):
         load(save_model(tmp_path, tensors, {"model_type": model_type}), [FOLD])
+
+
+@pytest.mark.parametrize("match", [None, "up_proj", "input_layernorm"])
+def test_another_models_tensors_do_not_go_with_folded_ones(tmp_path, match):
+    first, second = (saved(build("LlamaForCausalLM", seed=n), tmp_path / str(n)) for n in range(2))
+    step = {"op": "graft", "donor": second, "match": match} if match else {"op": "average", "others": [second]}
+    with refused("invalid_recipe", "fold_norm after"):
+        load(first, [FOLD, {"op": "cast", "dtype": "bfloat16"}, step])

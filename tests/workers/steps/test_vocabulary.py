@@ -1,6 +1,8 @@
+import io
 import json
 
 import pytest
+import sentencepiece
 import torch
 from tokenizers import Tokenizer, models
 
@@ -83,3 +85,44 @@ def test_shrinking_stops_at_the_tokenizers_last_id(tmp_path, model, added):
 def test_refusals(tmp_path, tensors, config, code, words):
     with refused(code, words):
         load(save_model(tmp_path, tensors, config), [resize(size=8)])
+
+
+def test_rows_that_the_model_finds_after_the_vocabulary_are_not_displaced(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "dim_ff": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    with refused("unsupported_feature", "prompt_types"):
+        Run(saved(build("CpmAntForCausalLM", sizes), tmp_path / "in"), resize(size=64))
+
+
+def test_the_head_of_a_layer_that_predicts_ahead_follows(tmp_path):
+    model, name = build("LlamaForCausalLM", num_nextn_predict_layers=1), "model.layers.2.shared_head.head.weight"
+    source = save_model(tmp_path / "in", model.state_dict() | {name: torch.ones(50, 16)}, model.config.to_dict())
+    assert torch.equal(Run(source, resize(size=64)).tensors[name], torch.ones(64, 16))
+
+
+@pytest.mark.parametrize("field", [{"eos_token_id": [2, 48]}, {"image_token_index": 48}])
+def test_a_special_token_in_any_spelling_is_not_cut_off(tmp_path, field):
+    source = save_model(tmp_path / "in", {"wte.weight": torch.ones(50, 2)}, {"vocab_size": 50, **field})
+    allowed("cut_tokens", "shape_mismatch", next(iter(field)), source, resize(size=40))
+
+
+def pieces(count):
+    options = {"vocab_size": count, "model_type": "char", "minloglevel": 2, "model_writer": (file := io.BytesIO())}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["abcdefgh"]), **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("vocab.txt", lambda: b"a\r\nb\r\nc\r\nd\r\ne\r\nf\r\n"),
+        ("tokenizer_config.json", lambda: b'{"added_tokens_decoder": {"5": {"content": "<end>"}}}'),
+        ("spiece.model", lambda: pieces(6)),
+    ],
+)
+def test_shrinking_cuts_no_id_of_a_slow_tokenizer(tmp_path, file, content):
+    source = save_model(tmp_path / "in", {"wte.weight": torch.randn(8, 2)}, {"vocab_size": 8})
+    (source / file).write_bytes(content())
+    (source / "tokenizer.model").write_bytes(b"IQ== 0\n")  # tiktoken's
+    assert len(Run(source, resize(size=6)).tensors["wte.weight"]) == 6
+    with refused("shape_mismatch", file, "at least 6"):
+        Run(source, resize(size=5))

@@ -1,9 +1,9 @@
 """Takes the weighted mean of several checkpoints."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cache
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import Average
@@ -16,7 +16,9 @@ from ckptforge_workers.description.ties import stand_ins
 from ckptforge_workers.naming import is_adapter_tensor
 from ckptforge_workers.quantization import quantized_by, require_plain_float
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
+from ckptforge_workers.steps.norms import require_unfolded
 from ckptforge_workers.tensors import LazyTensor, map_rows
+from ckptforge_workers.tensors.on_demand import torch
 
 
 @implements(Average)
@@ -31,6 +33,7 @@ def average(checkpoint: Checkpoint, step: Average, context: StepContext) -> Chec
         message = f"{listing(factors, 2)} are averaged one by one, which is not the mean of the adapters' changes."
         advice = "For that, give each adapter a merge_lora step with its share as `scale`."
         context.findings.refuse("averaged_factors", f"{message} {advice}")
+    require_unfolded(floats)
     others = []
     for source in step.others:
         other = context.open(source)

@@ -1,10 +1,10 @@
 """Turns block-diagonal and Monarch weights into ordinary matrices."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from functools import cache, partial
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.patterns import Pattern
@@ -18,6 +18,7 @@ from ckptforge_workers.steps.pairing import require_bias_fits, substitute
 from ckptforge_workers.tensors import LazyTensor, concat, map_rows, map_whole, narrow, reshape
 from ckptforge_workers.tensors.arithmetic import TILE_ELEMENTS
 from ckptforge_workers.tensors.dtypes import common_dtype
+from ckptforge_workers.tensors.on_demand import torch
 
 # Rank alone would not do: convolutions and M2's filters are 3-D too.
 _DEFAULT_MATCH = (
@@ -59,7 +60,8 @@ def _layer_of(name: str, tensors: Mapping[str, LazyTensor]) -> tuple[tuple[str, 
     stored: tuple[str, ...] = (f"{factor[1]}blkdiag1", f"{factor[1]}blkdiag2") if factor else (name,)
     for part in stored:
         if part not in tensors:
-            raise ConversionError("incomplete_checkpoint", f"{part}, the other Monarch factor of {name}, is missing.")
+            message = f"{part}, the other Monarch factor of {name}, is missing. Give the source a `base` that has it."
+            raise ConversionError("incomplete_checkpoint", message)
         require_plain_float(part, tensors[part])
         if tensors[part].ndim != 3 or not tensors[part].numel:
             raise ConversionError("shape_mismatch", f"{part} is {list(tensors[part].shape)}, not a stack of blocks.")

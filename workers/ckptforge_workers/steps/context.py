@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.patterns import Pattern
 from ckptforge.recipe.source import Source
@@ -14,6 +12,7 @@ from ckptforge.schemas.messages import did_you_mean, listing
 from ckptforge.storage import Storage
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.findings import Findings
+from ckptforge_workers.tensors.dtypes import DType
 
 
 @dataclass
@@ -21,9 +20,11 @@ class StepContext:
     open: Callable[[Source], Checkpoint]
     storage: Storage
     findings: Findings
-    output_dtype: torch.dtype | None
+    output_dtype: DType | None
     # Goes into the step's report, beside the names that the engine sees change.
     details: dict[str, Any] = field(default_factory=dict)
+    # What the pass measures, in finite figures. Those of every process that wrote a shard end up here.
+    samples: dict[str, tuple[float, ...]] = field(default_factory=dict)
     # Called once every value has been computed, and never in a dry run: for figures that need the data.
     after_write: list[Callable[[], None]] = field(default_factory=list)
     # Called on the checkpoint that the last step leaves: for rules that a later step may still satisfy.

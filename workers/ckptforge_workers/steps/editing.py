@@ -1,16 +1,19 @@
 """Steps that select, rename and retype tensors."""
 
+from collections.abc import Mapping
 from copy import deepcopy
+from typing import Any
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.patterns import Pattern
 from ckptforge.recipe.steps.editing import Cast, Drop, Keep, Rename, SetConfig, StripPrefix
 from ckptforge.schemas.messages import listing
 from ckptforge.storage.file_names import CONFIG
-from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.checkpoint import Checkpoint, Json
 from ckptforge_workers.description.conventions import TIE_FLAG
 from ckptforge_workers.description.fields import walk
 from ckptforge_workers.description.fitting import view_of
+from ckptforge_workers.description.meaning import with_defaults
 from ckptforge_workers.description.rope import idle_rope_settings, with_rope_edits
 from ckptforge_workers.quantization import packed_names
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements, select
@@ -79,12 +82,15 @@ def set_config(checkpoint: Checkpoint, step: SetConfig, context: StepContext) ->
                 section[part] = {}
             section = section[part]
             if not isinstance(section, dict):
-                raise ConversionError("invalid_recipe", f"Cannot set {dotted}: {part} in {CONFIG} is not a mapping.")
+                message = f"Cannot set {dotted}: {part} in {CONFIG} is not a mapping. Set it as a whole."
+                raise ConversionError("invalid_recipe", message)
         section[key] = deepcopy(value)  # a later key may reach into it, and the recipe must stay as written
     keys = {path[-1] for path, _ in walk(step.values)} | set(step.values)
     if any("rope" in key for key in keys):
         edits = {tuple(dotted.split(".")): value for dotted, value in step.values.items()}
         config = with_rope_edits(checkpoint.config, config, edits)
+        if "model_type" not in keys and "auto_map" not in config:
+            _require_rope_read(checkpoint.config, config, step.values)
         context.final_checks.append(_require_rope_effect)
     changed = checkpoint.with_json(CONFIG, config)
     if any(key.endswith(TIE_FLAG) for key in keys):
@@ -92,6 +98,21 @@ def set_config(checkpoint: Checkpoint, step: SetConfig, context: StepContext) ->
         heads = {name: before.tensors[name] for name in before.implied if name not in after.implied}
         return after.with_values(heads)  # what the tie stood for now has to be stored
     return changed
+
+
+def _require_rope_read(before: Mapping[str, Any], after: Json, values: Json) -> None:
+    """A model may keep rope settings for each kind of layer, or for each tower, and then ignores any others."""
+    old, new = (dict(walk(with_defaults(config))) for config in (before, after))
+    sections = [path[:-1] for path in old if path[-1] == "rope_type"]
+    parents = {section[:-1] for section in sections}
+    read = [(path[-1], value) for path, value in new.items() if path[:-2] in parents and "rope_parameters" in path]
+    for parts, value in walk(values):
+        path = tuple(".".join(parts).split("."))
+        is_number = path[-1] in ("factor", "rope_theta") and any("rope" in key for key in path) and value is not None
+        if is_number and read and path not in old and (path[-1], value) not in read:
+            places = listing(".".join(section) for section in sections)
+            message = f"{'.'.join(path)} would have no effect, because this model's rope settings are in {places}."
+            raise ConversionError("invalid_recipe", f"{message} Set it there.")
 
 
 def _require_rope_effect(checkpoint: Checkpoint) -> None:

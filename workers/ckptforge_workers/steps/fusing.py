@@ -16,6 +16,8 @@ from ckptforge_workers.steps.pairing import Rows, require_bare, require_bias_fit
 from ckptforge_workers.tensors import LazyTensor, zeros
 
 _OLDER_KEYS = {"num_attention_heads": "n_head", "hidden_size": "n_embd"}
+_QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+_KEY_HEADS = ("kv_n_heads", "n_kv_heads", "n_head_kv", "num_kv_heads", "num_query_groups")
 
 
 @implements(Fuse)
@@ -71,7 +73,8 @@ def _parents_of(modules: Sequence[str], tensors: Mapping[str, LazyTensor]) -> li
 def _weight(module: str, tensors: Mapping[str, LazyTensor]) -> LazyTensor:
     weight = tensors.get(f"{module}.weight")
     if weight is None:
-        raise ConversionError("tensor_not_found", f"{module}.weight is missing, and the step needs it.")
+        message = f"{module}.weight is missing, and the step needs it. `ckptforge inspect` lists the names."
+        raise ConversionError("tensor_not_found", message)
     if not weight.ndim:
         raise ConversionError("shape_mismatch", f"{module}.weight is a single number, and has no rows.")
     if bias := tensors.get(f"{module}.bias"):
@@ -85,7 +88,7 @@ def _sizes(step: Split, module: str, rows: int, config: Mapping[str, Any]) -> li
         sizes, origin = step.sizes, "`sizes`"
     elif count == 3 and config.get("num_key_value_heads"):
         sizes, origin = _attention_sizes(config), "the config's head counts"
-    elif count == 3 and (config.get("multi_query") or config.get("multi_query_attention")):
+    elif count == 3 and _shares_key_heads(config):
         raise ConversionError("ambiguous_input", f"{module} has fewer key heads than query heads. Give `sizes`.")
     else:
         sizes, origin = [rows // count] * count, "equal shares"
@@ -93,6 +96,15 @@ def _sizes(step: Split, module: str, rows: int, config: Mapping[str, Any]) -> li
         message = f"{module}.weight has {rows} rows, but {origin} make {' + '.join(map(str, sizes))} = {sum(sizes)}."
         raise ConversionError("shape_mismatch", f"{message} Give `sizes` that add up to {rows}.")
     return sizes
+
+
+def _shares_key_heads(config: Mapping[str, Any]) -> bool:
+    """By the words of configs that have no num_key_value_heads. DBRX's are in a section of their own."""
+    attention = config.get("attn_config")
+    fields = {**config, **(attention if isinstance(attention, dict) else {})}
+    heads = [fields.get(key) for key in _QUERY_HEADS]
+    is_multi_query = fields.get("multi_query") or fields.get("multi_query_attention")
+    return bool(is_multi_query) or any(fields.get(key) not in (None, *heads) for key in _KEY_HEADS)
 
 
 def _attention_sizes(config: Mapping[str, Any]) -> list[int]:

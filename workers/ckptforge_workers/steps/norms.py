@@ -1,9 +1,9 @@
 """Moves each RMSNorm's scale into the linear layers that it feeds."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import FoldNorm
@@ -17,11 +17,36 @@ from ckptforge_workers.quantization import require_plain_float
 from ckptforge_workers.steps.context import NothingSelected, StepContext, implements
 from ckptforge_workers.steps.pairing import require_bare
 from ckptforge_workers.tensors import LazyTensor, Resident, constant, map_rows, retype, working_dtype
+from ckptforge_workers.tensors.arithmetic import Tiled
+from ckptforge_workers.tensors.dtypes import dtype_of
+from ckptforge_workers.tensors.on_demand import torch
 
 # The layers that a norm feeds: fused, or else apart.
 _ATTENTION = (("self_attn.qkv_proj",), ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"))
 _MLP = (("mlp.gate_up_proj",), ("mlp.gate_proj", "mlp.up_proj"))
 _LAYER = re.compile(r"(.*\.|)layers\.\d+\.")
+
+
+class _Folded(Tiled):
+    """The same values, marked as fitting only the other tensors of their fold."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: LazyTensor) -> None:
+        super().__init__(lambda _, tile: tile, [tensor], tensor.shape, tensor.dtype, tensor.shape[0], arithmetic=False)
+
+
+def require_unfolded(tensors: Mapping[str, LazyTensor]) -> None:
+    """For a step that is about to mix another model's values into these."""
+    if folded := [name for name, tensor in tensors.items() if _is_folded(tensor)]:
+        message = f"An earlier fold_norm rescaled {listing(folded, 3)}, so this step's values no longer fit there."
+        raise ConversionError("invalid_recipe", f"{message} Put fold_norm after this step.")
+
+
+def _is_folded(tensor: LazyTensor) -> bool:
+    """Also through the steps that came between, such as a cast or a fuse."""
+    pieces = tensor.inputs(0, 1) if tensor.numel and not tensor.stored_as else []
+    return isinstance(tensor, _Folded) or any(_is_folded(piece.tensor) for piece in pieces)
 
 
 @implements(FoldNorm)
@@ -91,10 +116,12 @@ def _require_foldable(
     for module in (norm, *linears):
         require_bare(module, members.get(module, ()))
         if f"{module}.weight" not in tensors:
-            raise ConversionError("incomplete_checkpoint", f"{module}.weight is missing, so {norm} cannot be folded.")
+            message = f"{module}.weight is missing, so {norm} cannot be folded. Fold before any step that removes it."
+            raise ConversionError("incomplete_checkpoint", message)
         require_plain_float(f"{module}.weight", tensors[f"{module}.weight"])
     if f"{norm}.bias" in tensors:
-        raise ConversionError("unsupported_feature", f"{norm} has a bias, so it is not an RMSNorm.")
+        message = f"{norm} has a bias, so it is not an RMSNorm. Leave this step out."
+        raise ConversionError("unsupported_feature", message)
     for linear in linears:
         weight, scale = tensors[f"{linear}.weight"], tensors[f"{norm}.weight"]
         if weight.ndim != 2 or weight.shape[1:] != scale.shape:
@@ -108,13 +135,15 @@ def _folded(norm: str, linears: list[str], tensors: Mapping[str, LazyTensor], of
     def read_scale() -> torch.Tensor:
         values = weight.load()
         if not values.isfinite().all():
-            raise ConversionError("non_finite", f"{norm}.weight holds NaN or infinity, which folding would spread.")
-        return values.to(working_dtype(values.dtype)) + offset
+            message = f"{norm}.weight holds NaN or infinity, which folding would spread. Use an earlier checkpoint."
+            raise ConversionError("non_finite", message)
+        return values.to(working_dtype(dtype_of(values)).in_torch) + offset
 
     scale = Resident(read_scale)
-    neutral = constant(torch.full(weight.shape, 1.0 - offset, dtype=weight.dtype))
+    neutral = constant(torch.full(weight.shape, 1.0 - offset, dtype=weight.dtype.in_torch))
     folded = {
         f"{linear}.weight": map_rows(lambda _, tile: tile.mul_(scale.like(tile)), [tensors[f"{linear}.weight"]])
         for linear in linears
     }
-    return {**folded, f"{norm}.weight": retype(neutral, weight.dtype, pinned=weight.pinned)}
+    folded[f"{norm}.weight"] = retype(neutral, weight.dtype, pinned=weight.pinned)
+    return {name: _Folded(tensor) for name, tensor in folded.items()}

@@ -8,12 +8,12 @@ from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.quantization import is_plain_float
-from ckptforge_workers.tensors import LazyTensor, concat, dtype_name, narrow
+from ckptforge_workers.tensors import LazyTensor, concat, narrow
 
 
 def _require_stackable(parts: Mapping[str, LazyTensor]) -> None:
     tensors = list(parts.values())
-    described = listing(f"{name} ({dtype_name(part.dtype)} {list(part.shape)})" for name, part in parts.items())
+    described = listing(f"{name} ({part.dtype.name} {list(part.shape)})" for name, part in parts.items())
     if any(not part.ndim or part.shape[1:] != tensors[0].shape[1:] for part in tensors):
         raise ConversionError("shape_mismatch", f"Only the number of rows may differ between {described}.")
     if len({part.dtype for part in tensors}) > 1 and not all(map(is_plain_float, tensors)):

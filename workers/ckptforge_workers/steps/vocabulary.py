@@ -1,9 +1,9 @@
 """Changes the number of rows in embeddings and heads."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.surgery import ResizeVocab
@@ -33,6 +33,10 @@ from ckptforge_workers.tensors import (
     working_dtype,
     zeros,
 )
+from ckptforge_workers.tensors.on_demand import torch
+
+# Models with these fields find prompts, audio codes or durations in the rows from `vocab_size` on.
+_AFTER_THE_TOKENS = ("prompt_types", "codebook_vocab_size", "audio_vocab_size", "durations")
 
 
 @implements(ResizeVocab)
@@ -51,8 +55,18 @@ def resize_vocab(checkpoint: Checkpoint, step: ResizeVocab, context: StepContext
     if new < old:
         _check_cut_tokens(checkpoint, range(new, old), context)
     if fields:
+        _require_tokens_last(view, fields)
         return _as_described(view, dict.fromkeys(fields, new), step.init)
     return _by_names(checkpoint, old, new, step.init, context)
+
+
+def _require_tokens_last(view: View, fields: Mapping[Path, int]) -> None:
+    assert view.model
+    causes = [path[-1] for path in sizes.filled(view.model) if path[-1] in _AFTER_THE_TOKENS]
+    larger = sizes.following(view.model, {path: size + 1 for path, size in fields.items()}) if causes else {}
+    if longer := [name for name in larger if view.model.shapes[name][0] > max(fields.values())]:
+        message = f"{listing(longer, 2)} would lose the place of the rows after the tokens (see {causes[0]})."
+        raise ConversionError("unsupported_feature", f"{message} This model's vocabulary cannot be resized.")
 
 
 def _as_described(view: View, values: Mapping[Path, int], init: str) -> Checkpoint:
@@ -77,7 +91,8 @@ def _as_described(view: View, values: Mapping[Path, int], init: str) -> Checkpoi
     }
     # A head that the class does without, such as a masked model's beside its encoder, may yet be loaded by another.
     size, new = view.model.shapes[view.embedding or following[0]][0], next(iter(values.values()))
-    spare = [name for name in view.leftover if is_per_token(name) and view.tensors[name].shape[:1] == (size,)]
+    heads = (name for name in view.leftover if is_per_token(name) or name.endswith(".shared_head.head.weight"))
+    spare = [name for name in heads if view.tensors[name].shape[:1] == (size,)]
     twins = {tensor: result for (tensor, _), result in made.items()}
     changes |= {name: twins.get(view.tensors[name]) or _resized(name, view.tensors[name], new, init) for name in spare}
     return view.with_values(changes).with_json(CONFIG, config)
@@ -137,7 +152,7 @@ def _resized(name: str, tensor: LazyTensor, size: int, init: str) -> LazyTensor:
     mean = Resident(lambda: _mean_row(name, tensor))
 
     def repeat_mean(rows: slice) -> torch.Tensor:
-        return mean.get(dtype=working_dtype(tensor.dtype)).repeat(rows.stop - rows.start, 1)
+        return mean.get(dtype=working_dtype(tensor.dtype).in_torch).repeat(rows.stop - rows.start, 1)
 
     return concat([tensor, map_rows(repeat_mean, [], shape=shape, dtype=tensor.dtype)])
 
@@ -157,7 +172,9 @@ def _check_cut_tokens(checkpoint: Checkpoint, cut: range, context: StepContext) 
         message = f"The tokenizer ({file}) has ids up to {highest}, which {cut.start} rows would cut off."
         raise ConversionError("shape_mismatch", f"{message} Use a size of at least {highest + 1}.")
     fields = (field for section in text_sections(checkpoint.config) for field in section.items())
-    if lost := [key for key, value in fields if key.endswith("_token_id") and type(value) is int and value in cut]:
+    special = ((key, value) for key, value in fields if key.endswith(("_token_id", "_token_index")))
+    ids = ((key, item) for key, value in special for item in (value if isinstance(value, list) else [value]))
+    if lost := list(dict.fromkeys(key for key, item in ids if type(item) is int and item in cut)):
         message = (
             f"The rows of the config's {listing(lost)} would be cut off. Choose other ids first, with `set_config`."
         )

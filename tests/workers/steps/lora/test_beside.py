@@ -139,3 +139,20 @@ def test_a_whole_tensor_does_not_undo_an_earlier_merge(tmp_path):
     with refused("ambiguous_input", "lm_head.weight", "dropped_training"):
         first.convert(first.step(), second.step())
     first.convert(second.step(), first.step())
+
+
+def test_a_state_dict_gives_a_head_of_which_only_the_last_rows_were_trained(tmp_path):
+    run = Run.of(tmp_path, llama(vocab_size=2200))
+    jitter([run.wrapped.get_base_model().lm_head.weight[-2:]])
+    run.check(run.step(adapter=run.save_state_dict()))
+
+
+def test_a_model_with_an_adapter_in_its_own_folder(run):
+    """transformers loads such a folder as the model with the adapter on it."""
+    run.wrapped.save_pretrained(run.base)
+    with refused("ambiguous_input", "adapter_model.safetensors", "dropped_training"):
+        convert({"source": run.base, "output": run.output})
+    run.check(run.step(adapter=run.base / "adapter_model.safetensors"), source=run.base / "model.safetensors")
+    run.check(run.step(adapter=run.base / "adapter_model.safetensors"))
+    with refused("ambiguous_input", "adapter_model.safetensors", "dropped_training"):
+        run.convert()  # which merges another

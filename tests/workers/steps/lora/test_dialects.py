@@ -130,3 +130,40 @@ def test_candle(tmp_path):
         "wte.weight": base["wte.weight"] + 3 * (factors["inner.b0.weight"] @ factors["inner.a0.weight"]).T,
     }
     torch.testing.assert_close(merged(tmp_path, source, **step, targets={0: "first", "inner.0": "wte.weight"}), want)
+
+
+def test_the_factors_of_two_models_in_one_state_dict(run):
+    factors = {name: item for name, item in run.wrapped.state_dict().items() if "lora_" in name}
+    both = {f"{model}.{name}": item.clone() for model in ("student", "teacher") for name, item in factors.items()}
+    torch.save(both, run.folder / "both.pt")
+    with refused("ambiguous_input", "two wrapped models"):
+        run.convert(run.step(adapter=run.folder / "both.pt", alpha=12))
+    with refused("ambiguous_input", "two wrapped models"):
+        convert({"source": run.folder / "both.pt", "output": {"uri": run.output, "format": "peft", "alpha": 12}})
+
+
+def test_one_model_under_two_attributes_in_a_state_dict(run):
+    state = run.wrapped.state_dict()
+    torch.save({f"{alias}.{name}": state[name] for alias in ("model", "net") for name in state}, run.folder / "both.pt")
+    run.check(run.step(adapter=run.folder / "both.pt", alpha=12))
+
+
+def test_a_name_that_none_of_a_folders_adapters_has(run):
+    run.wrapped.add_adapter("style", run.wrapped.peft_config["default"])
+    run.wrapped.save_pretrained(run.adapter)
+    with refused("tensor_not_found", "'stile'", "default, style"):
+        run.convert(run.step(adapter_name="stile"))
+    run.check(run.step(adapter_name="default"))
+
+
+@pytest.mark.parametrize("step", [{}, {"alpha": 1}])
+def test_peft_names_with_an_alpha_for_each_layer(tmp_path, step):
+    """As files for ComfyUI have them: kohya's factors and alphas, under PEFT's names."""
+    base = read_model(KOHYA / "base")
+    modules = {f"lora_te_{name.removesuffix('.weight').replace('.', '_')}": name for name in base}
+    endings = {"lora_down.weight": "lora_A.weight", "lora_up.weight": "lora_B.weight", "alpha": "alpha"}
+    keys = {tuple(name.split(".", 1)): item for name, item in load_file(KOHYA / "adapter.safetensors").items()}
+    tensors = {modules[flat].removesuffix("weight") + endings[ending]: item for (flat, ending), item in keys.items()}
+    save_file(tensors, tmp_path / "adapter.safetensors")
+    got = load(KOHYA / "base", [{"op": "merge_lora", "adapter": tmp_path / "adapter.safetensors", **step}])
+    torch.testing.assert_close(got, load_file(KOHYA / "merged-by-lycoris.safetensors"))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers as hf
+from peft.helpers import rescale_adapter_scale
 
 from ckptforge_workers import load, plan
 from tests.support.checks import assert_identical, read_model, refused
@@ -117,3 +118,29 @@ def test_a_folder_may_have_any_name_but_two_hub_names_are_two_models(run, hub_mo
     assert "trained on org/base-instruct" in warning
     with refused("ambiguous_input", "org/base-instruct", "other_base"):
         run.convert(source=hub_model("distilbert/distilgpt2"))
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_a_scale_is_of_the_factors_alone_as_in_peft_with_a_warning(tmp_path, start):
+    run = Run.of(tmp_path, llama(), init_lora_weights=start)
+    with rescale_adapter_scale(run.wrapped, 0.25):
+        want = run.wrapped.merge_and_unload().state_dict()
+    with pytest.warns(UserWarning, match="scaled_start"):
+        torch.testing.assert_close(load(run.base, [run.step(scale=0.25)]), want)
+
+
+def test_pissa_does_not_take_its_start_from_an_earlier_merge(tmp_path):
+    first = Run.of(tmp_path / "first", llama())
+    second = Run.of(tmp_path / "second", llama(), init_lora_weights="pissa")
+    with refused("ambiguous_input", "pissa", "q_proj", "dropped_training"):
+        second.convert(first.step(), second.step())
+    second.convert(second.step(), first.step())
+
+
+def test_an_adapter_does_not_fit_weights_with_a_norm_folded_in(tmp_path):
+    run = Run.of(tmp_path / "fed", llama())
+    with refused("invalid_recipe", "q_proj", "fold_norm after"):
+        run.convert({"op": "fold_norm"}, run.step())
+    run.check(run.step(), {"op": "fold_norm"})
+    other = Run.of(tmp_path / "not-fed", llama(), ["down_proj"])
+    other.check({"op": "fold_norm"}, other.step())

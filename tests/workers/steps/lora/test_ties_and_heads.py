@@ -171,3 +171,11 @@ def test_the_adapters_tokenizer_wins(run):
     assert (run.output / "tokenizer.json").read_text() == '{"a": 1}'
     assert not (run.output / "chat_template.jinja").exists()
     assert not (run.output / "special_tokens_map.json").exists()
+
+
+@pytest.mark.parametrize("case", ["embedding", "head", "shared factors", "head's tokens"])
+def test_tied_model_with_a_whole_state_dict_as_the_adapter(tmp_path, case):
+    options, stays_tied = TIED[case]
+    run = Run.of(tmp_path, llama(tie_word_embeddings=True), **options)
+    run.check(run.step(adapter=run.save_state_dict()))
+    assert run.config["tie_word_embeddings"] is stays_tied

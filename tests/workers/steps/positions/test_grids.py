@@ -7,7 +7,7 @@ from torch.nn.functional import interpolate
 from ckptforge_workers import convert, load
 from ckptforge_workers.engine.forward.trial import try_model
 from tests.support.checks import read_model, refused, save_model
-from tests.workers.engine.models import save_tiny
+from tests.workers.engine.models import DECODER, VISION, save_tiny
 from tests.workers.steps.positions.helpers import read_json, resize, write_json
 
 CLIP_TABLE = "vision_model.embeddings.position_embedding.weight"
@@ -177,3 +177,51 @@ def test_a_gpu_agrees_with_the_cpu(method, tmp_path):
     for device in ("cpu", "cuda"):
         convert({"source": source, "steps": steps, "output": tmp_path / device}, device=device)
     torch.testing.assert_close(read_model(tmp_path / "cuda"), read_model(tmp_path / "cpu"))
+
+
+def test_llama4s_class_row_stays_last(tmp_path):
+    table, name = torch.randn(17, 3), "vision_model.positional_embedding_vlm"
+    source = save_model(tmp_path / "in", {name: table}, {"vision_config": {"image_size": 16, "patch_size": 4}})
+    resize(source, tmp_path / "out", image_size=24, tensors=name)
+    cells = interpolate(table[:16].T.reshape(1, 3, 4, 4), (6, 6), mode="bicubic").reshape(3, 36).T
+    torch.testing.assert_close(read_model(tmp_path / "out")[name], torch.cat([cells, table[16:]]))
+
+
+@torch.no_grad()
+def test_internvl_counts_its_merged_patches(tmp_path):
+    vision, text = {**VISION, "use_absolute_position_embeddings": True}, {**DECODER, "model_type": "qwen2"}
+    config = hf.InternVLConfig(vision_config=vision, text_config=text, image_token_id=49, image_seq_length=4)
+    source, out = tmp_path / "in", tmp_path / "out"
+    hf.InternVLModel(config).save_pretrained(source)
+    write_json(source, "processor_config.json", {"image_seq_length": 4})
+    with refused("shape_mismatch", "2x2"):
+        resize(source, out, grid=[5, 5])
+    resize(source, out, grid=[6, 6])
+    model = hf.InternVLModel.from_pretrained(out)
+    tokens = read_json(out, "processor_config.json")["image_seq_length"]
+    states = model(torch.full((1, tokens), 49), torch.randn(1, 3, 24, 24)).image_hidden_states
+    assert states.shape[1] == tokens == model.config.image_seq_length
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"num_image_tokens": 16}, {"num_image_tokens": 36}),  # Janus, DeepSeek-VL
+        ({"image_seq_length": 4}, {"image_seq_length": 9}),  # Ovis2
+        ({"img_size": 16}, {"img_size": 24}),  # Aya Vision
+    ],
+)
+def test_a_processors_own_count_follows(before, after, tmp_path):
+    config = {"vision_config": {"image_size": 16, "patch_size": 4}}
+    source = save_model(tmp_path / "in", {CLIP_TABLE: torch.ones(16, 2)}, config)
+    write_json(source, "processor_config.json", before)
+    resize(source, tmp_path / "out", image_size=24)
+    assert read_json(tmp_path / "out", "processor_config.json") == after
+
+
+def test_a_longest_edge_does_not_hold_images_at_the_old_size(tmp_path):
+    source = save_model(tmp_path / "in", {"pos_embed": torch.ones(16, 2)}, {"image_size": 16, "patch_size": 4})
+    write_json(source, "preprocessor_config.json", {"size": {"shortest_edge": 16, "longest_edge": 16}})
+    resize(source, tmp_path / "out", image_size=24)
+    processor = hf.EomtImageProcessorPil(**read_json(tmp_path / "out", "preprocessor_config.json"))
+    assert processor(Image.new("RGB", (50, 50))).pixel_values[0].shape == (3, 24, 24)

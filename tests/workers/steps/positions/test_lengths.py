@@ -9,6 +9,7 @@ from ckptforge_workers import convert, load, plan
 from ckptforge_workers.engine.forward.trial import try_model
 from tests.support.checks import assert_identical, read_model, refused, save_model
 from tests.workers.engine.models import save_tiny
+from tests.workers.steps.kit import ENCODER, assert_same_logits, build, reloaded, saved
 from tests.workers.steps.positions.helpers import read_json, resize, write_json
 
 BART_TABLES = ["model.encoder.embed_positions.weight", "model.decoder.embed_positions.weight"]
@@ -185,3 +186,20 @@ def test_refusals(name, config, fields, code, words, tmp_path):
 def test_a_named_tensor_must_be_a_table(table, tmp_path):
     with refused("shape_mismatch", "[N, D]"):
         load(save_model(tmp_path, {"w": table}), [step(length=16, tensors="w")])
+
+
+def test_debertas_relative_positions_keep_their_buckets(tmp_path):
+    relative = {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}
+    model = build("DebertaV2Model", ENCODER, max_position_embeddings=16, **relative)
+    resize(saved(model, tmp_path / "in"), tmp_path / "out", length=64)
+    assert_same_logits(reloaded(type(model), tmp_path / "out"), model)
+
+
+def test_token_tables_of_the_same_size_are_only_repeated(tmp_path):
+    model = build("CanineModel", ENCODER, max_position_embeddings=64, num_hash_buckets=64, num_hash_functions=2)
+    source, table = saved(model, tmp_path / "in"), "char_embeddings.char_position_embeddings.weight"
+    for fields in ({"length": 32}, {"length": 128, "method": "linear"}):
+        with refused("unsupported_feature", "num_hash_buckets"):
+            resize(source, tmp_path / "out", tensors=table, **fields)
+    resize(source, tmp_path / "out", tensors=table, length=128)
+    assert_same_logits(reloaded(type(model), tmp_path / "out"), model)

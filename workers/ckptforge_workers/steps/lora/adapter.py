@@ -1,16 +1,17 @@
 """An adapter in terms that no dialect has: low-rank updates, whole tensors and token rows."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.lora import LoraStep
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming.adapter_config import AdapterConfig
 from ckptforge_workers.tensors import LazyTensor, Shape
+from ckptforge_workers.tensors.on_demand import torch
 
 Tensors = Mapping[str, LazyTensor]
 

@@ -1,11 +1,11 @@
 """The arithmetic: everything that an adapter does to one tensor, as one streamed computation."""
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import torch
 
 from ckptforge_workers.steps.lora.adapter import Replacement
 from ckptforge_workers.steps.lora.opening import Correction
@@ -21,8 +21,9 @@ from ckptforge_workers.tensors import (
     row_tiles,
     window,
 )
+from ckptforge_workers.tensors.on_demand import torch
 
-Change = Callable[[slice, torch.Tensor], torch.Tensor]  # may change the rows that it is given in place
+Change = Callable[[slice, "torch.Tensor"], "torch.Tensor"]  # may change the rows that it is given in place
 _DECOMPOSITION_OVERHEAD = 8
 
 
@@ -69,7 +70,7 @@ class Rows(NamedTuple):
     values: torch.Tensor
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Edit:
     """Applied in this order."""
 

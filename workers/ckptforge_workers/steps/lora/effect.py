@@ -1,11 +1,11 @@
 """How much a merge changed the weights, and how much of that survives rounding. Measured on samples."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import torch
 
 from ckptforge.schemas.messages import significant
 from ckptforge_workers.checkpoint import Checkpoint
@@ -13,7 +13,8 @@ from ckptforge_workers.quantization.encoding import Encoded
 from ckptforge_workers.quantization.schemes.table import SCHEMES
 from ckptforge_workers.steps.context import StepContext
 from ckptforge_workers.steps.lora.edits import Change
-from ckptforge_workers.tensors import dtype_name
+from ckptforge_workers.tensors.dtypes import DType
+from ckptforge_workers.tensors.on_demand import torch
 
 _SAMPLE_SIZE = 4096
 _MOST_IS_LOST = 0.5
@@ -34,8 +35,9 @@ class _Sampled:
     change: Change
     name: str
     numel: int
-    dtype: torch.dtype  # that the result is rounded to
-    squares: _Squares | None = None
+    dtype: DType  # that the result is rounded to
+    samples: dict[str, tuple[float, ...]]
+    key: str
 
     def __call__(self, rows: slice, tile: torch.Tensor) -> torch.Tensor:
         if not rows.start <= self.numel // tile.shape[1] // 2 < rows.stop:
@@ -44,8 +46,10 @@ class _Sampled:
         before = tile.view(-1)[::stride].clone()
         tile = self.change(rows, tile)
         after = tile.view(-1)[::stride]
-        parts = torch.stack((before, after - before, after.to(self.dtype) - after))
-        self.squares = _Squares(*(parts.double().square().mean(1) * self.numel).tolist())
+        parts = torch.stack((before, after - before, after.to(self.dtype.in_torch) - after))
+        squares = tuple((parts.double().square().mean(1) * self.numel).tolist())
+        if math.isfinite(sum(squares)):
+            self.samples[self.key] = squares
         return tile
 
 
@@ -57,9 +61,13 @@ class Effect:
         context.final_checks.append(self._learn_dtypes)
         context.after_write.append(self._report)
 
-    def observer(self, name: str, dtype: torch.dtype, numel: int) -> Callable[[Change], Change]:
+    def observer(self, name: str, dtype: DType, numel: int) -> Callable[[Change], Change]:
+        earlier = len(self._changes)
+
         def observed(change: Change) -> Change:
-            self._changes.append(_Sampled(change, name, numel, self._context.output_dtype or dtype))
+            context, number = self._context, len(self._changes) - earlier
+            key = f"{name} {number}" if number else name
+            self._changes.append(_Sampled(change, name, numel, context.output_dtype or dtype, context.samples, key))
             return self._changes[-1]
 
         return observed
@@ -73,25 +81,29 @@ class Effect:
                 change.dtype = tensor.dtype
 
     def _report(self) -> None:
-        changes = sorted(self._changes, key=lambda change: change.name)
-        samples = {
-            change: change.squares for change in changes if change.squares and math.isfinite(sum(change.squares))
-        }
-        ratios = {change.name: math.sqrt(item.change / item.weight) for change, item in samples.items() if item.weight}
-        if not ratios:
+        found = self._context.samples
+        changes = sorted((change for change in self._changes if change.key in found), key=lambda change: change.name)
+
+        def squares(change: _Sampled) -> _Squares:
+            return _Squares(*found[change.key])
+
+        def ratio(change: _Sampled) -> float:
+            return math.sqrt(squares(change).change / squares(change).weight)
+
+        largest = max((change for change in changes if squares(change).weight), key=ratio, default=None)
+        if largest is None:
             return
-        total = _Squares(*map(math.fsum, zip(*samples.values(), strict=True)))
+        total = _Squares(*(math.fsum(found[change.key][part] for change in changes) for part in range(3)))
         lost = math.sqrt(total.rounding / total.change) if total.change else 0.0
-        largest = max(ratios, key=ratios.__getitem__)
         figures: dict[str, Any] = {
             "relative_change": significant(math.sqrt(total.change / total.weight)),
-            "largest_relative_change": significant(ratios[largest]),
-            "most_changed": largest,
+            "largest_relative_change": significant(ratio(largest)),
+            "most_changed": largest.name,
             "rounding_error": significant(lost),
         }
         self._context.details.update(figures)
         if lost > _MOST_IS_LOST:
-            dtype = dtype_name(max(samples, key=lambda change: samples[change].rounding).dtype)
+            dtype = max(changes, key=lambda change: squares(change).rounding).dtype.name
             message = f"Rounding to {dtype} loses most of the adapter's effect: its error is {lost:.0%} of the change."
             advice = "Use `dtype: float32`, or serve the adapter unmerged."
             self._context.findings.refuse("lost_in_rounding", f"{message} {advice}", "verification_failed")

@@ -28,20 +28,21 @@ def product_of(update: Update, values: Values, name: str, shape: Shape) -> Produ
         return arranged
     if min(a.ndim, b.ndim, len(shape)) < 2:
         raise misfit(update, name, shape)
-    if len(shape) > 2 and a.shape[1] != shape[1] and b.shape[1] < len(a):
+    rank = a.shape[0]
+    if len(shape) > 2 and a.shape[1] != shape[1] and b.shape[1] < rank:
         message = f"{name} is a grouped convolution, and its lora_A reads the channels of all groups."
         raise ConversionError("unsupported_feature", f"{message} No grouped weight can do that: serve it unmerged.")
     kernel_differs = a.ndim == len(shape) > 2 and tuple(a.shape[1:]) != shape[1:]
-    if kernel_differs or b.shape[1] != len(a) or b.numel() != len(b) * len(a):
+    if kernel_differs or b.shape[1] != rank or b.numel() != b.shape[0] * rank:
         raise misfit(update, name, shape)
-    return Product(a.flatten(1), b.flatten(1), len(a))
+    return Product(a.flatten(1), b.flatten(1), rank)
 
 
 def orientations(product: Product, shape: Shape, embedding: bool) -> set[bool]:
     """The values of `transposed` under which the product has the weight's shape."""
     if product.flat:
         return {False}
-    outputs, inputs = len(product.b), product.a.shape[1]
+    outputs, inputs = product.b.shape[0], product.a.shape[1]
     fitting = {False: (outputs, inputs) == (shape[0], math.prod(shape[1:])), True: (inputs, outputs) == shape}
     return {transposed for transposed, fits in fitting.items() if fits and (transposed or not embedding)}
 

@@ -22,6 +22,7 @@ from ckptforge_workers.steps.lora.opening import Opened, open_adapter
 from ckptforge_workers.steps.lora.placing import Placement
 from ckptforge_workers.steps.lora.ties import resolve_ties
 from ckptforge_workers.steps.lora.values import Values, fingerprint
+from ckptforge_workers.steps.norms import require_unfolded
 from ckptforge_workers.tensors import LazyTensor
 
 Edits = dict[str, Edit]
@@ -99,7 +100,9 @@ def _applied(checkpoint: Checkpoint, opened: Opened, step: LoraStep, context: St
         history.require_unmerged(edits, base, context.findings)
     touched = set(edits)
     edits, untie = resolve_ties(edits, ties, base, opened.config, step.op == "unmerge_lora", context.findings)
+    require_unfolded({name: base.tensors[name] for name in edits if name in base.tensors})
     _report_surprises(edits, base, context.findings)
+    _judge_starts(edits, base, scale, context.findings)
     context.details.update(_summary(edits, opened, scale))
     result = base.with_values(_edited(edits, base, scale, Effect(context)))
     replaced = [name for name, edit in edits.items() if edit.replacement]
@@ -125,23 +128,21 @@ def _require_no_hidden_replacement(opened: Opened, base: View) -> None:
 
 def _effective(edits: Edits, scale: float) -> Edits:
     """Without the factors that add nothing, so that their tensors are copied and their ties kept."""
-    pruned = {
-        name: replace(edit, deltas=[item for item in edit.deltas if (scale and item.norm) or not item.is_additive])
-        for name, edit in edits.items()
-    }
-    return {name: edit for name, edit in pruned.items() if edit.replacement or edit.token_rows or edit.deltas}
+    for edit in edits.values():
+        edit.deltas[:] = [item for item in edit.deltas if (scale and item.norm) or not item.is_additive]
+    return {name: edit for name, edit in edits.items() if edit.replacement or edit.token_rows or edit.deltas}
 
 
 def _edited(edits: Edits, base: View, scale: float, effect: Effect) -> dict[str, LazyTensor]:
-    made: dict[tuple[int, LazyTensor | None], LazyTensor] = {}
+    made: dict[tuple[Edit, LazyTensor | None], LazyTensor] = {}
     tensors = {}
     for name, edit in edits.items():
         old = base.tensors.get(name)
         start = edit.replacement.tensor if edit.replacement else base.tensors[name]
-        if (id(edit), old) not in made:
+        if (edit, old) not in made:
             observer = effect.observer(name, (old or start).dtype, start.numel)
-            made[id(edit), old] = apply_edit(old, edit, scale, observer)
-        tensors[name] = made[id(edit), old]
+            made[edit, old] = apply_edit(old, edit, scale, observer)
+        tensors[name] = made[edit, old]
     return tensors
 
 
@@ -160,9 +161,22 @@ def _report_surprises(edits: Edits, base: View, findings: Findings) -> None:
         findings.warn("overwritten", f"The adapter holds all of {listing(kinds)}, which it puts in the model's place.")
 
 
+def _judge_starts(edits: Edits, base: View, scale: float, findings: Findings) -> None:
+    """PiSSA and OLoRA took a part out of the weights that training began with. Merged ones have another such part."""
+    starts = {name: delta.correction for name, edit in edits.items() for delta in edit.deltas if delta.correction}
+    if starts and scale != 1:
+        text = f"The factors give back what {min(starts.values())} took from the base, and `scale` scales that too."
+        findings.warn("scaled_start", f"{text} To scale only the training, have PEFT save the adapter as plain LoRA.")
+    computed = [name for name in starts if not base.tensors[name].verbatim]
+    if computed and len(base.checkpoint.lineage) > 1:
+        message = f"init_lora_weights {starts[computed[0]]} would undo part of what an earlier step did to"
+        advice = "Merge this adapter first, or have PEFT save it as plain LoRA."
+        findings.refuse("dropped_training", f"{message} {listing(computed, 3)}. {advice}")
+
+
 def _summary(edits: Edits, opened: Opened, scale: float) -> dict[str, object]:
     """The figures that need none of the base's values."""
-    distinct = {id(edit): edit for edit in edits.values()}.values()
+    distinct = dict.fromkeys(edits.values())
     deltas = [delta for edit in distinct for delta in edit.deltas]
     return {
         "dialect": opened.dialect,

@@ -1,18 +1,22 @@
 """Finds a step's adapter and its config, and refuses the kinds that no merge can express."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ckptforge.errors import ConversionError
+from ckptforge.recipe.runs import step_in
 from ckptforge.recipe.steps.lora import LoraStep
 from ckptforge.schemas.documents import parse_json_object
 from ckptforge.schemas.messages import listing
+from ckptforge.storage import Folder
 from ckptforge.storage.file_names import ADAPTER_CONFIG, ADAPTER_FILES
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.findings import ungathered
 from ckptforge_workers.naming import is_adapter_tensor
 from ckptforge_workers.naming.adapter_config import AdapterConfig, find_adapter_config
+from ckptforge_workers.naming.peft_keys import parse_peft_key
 from ckptforge_workers.quantization import quantized_by
 from ckptforge_workers.steps.context import NothingSelected, StepContext
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents
@@ -72,7 +76,7 @@ def _config(holder: Checkpoint, step: LoraStep, context: StepContext) -> Adapter
     if step.adapter_config:
         config = AdapterConfig.parse(context.storage.require_file(step.adapter_config).read_json(), step.adapter_config)
     else:
-        config = _config_beside(holder, step.adapter_name)
+        config = config_beside(holder, step.adapter_name)
     if step.alpha is None:
         return config
     if config.lora_alpha not in (None, step.alpha):
@@ -81,17 +85,26 @@ def _config(holder: Checkpoint, step: LoraStep, context: StepContext) -> Adapter
     return config.model_copy(update={"lora_alpha": step.alpha})
 
 
-def _config_beside(holder: Checkpoint, adapter_name: str | None) -> AdapterConfig:
+def config_beside(holder: Checkpoint, adapter_name: str | None) -> AdapterConfig:
     file = find_adapter_config(holder.origin, adapter_name)
     if file is None:
         return _config_in_header(holder)
-    in_own_folder = file.uri.endswith(f"/{adapter_name}/{ADAPTER_CONFIG}") and any(
-        adapter_name in folder.folder_names for folder in holder.origin.folders
-    )
-    if in_own_folder and not any(f".{adapter_name}" in name for name in holder.tensors):
-        message = f"The adapter {adapter_name} is in a folder of its own, with {file.uri}. Give that as `adapter`."
-        raise ConversionError("invalid_recipe", message)
+    if adapter_name and not any(key.adapter for key in map(parse_peft_key, holder.tensors) if key and not key.rest):
+        _require_saved_here(adapter_name, holder.origin.folders[:1])
     return AdapterConfig.parse(file.read_json(), file.uri)
+
+
+def _require_saved_here(adapter_name: str, folders: Sequence[Folder]) -> None:
+    """Saved keys carry no adapter's name. PEFT saves `default` at the top, and each other in a folder of its name."""
+    for folder in folders if adapter_name != "default" else ():
+        inner = (folder.folder(name) for name in folder.folder_names if step_in(name) is None)  # not a run's saves
+        others = {each.name: each.uri for each in inner if each and ADAPTER_CONFIG in each.file_names}
+        if adapter_name in others:
+            message = f"The adapter {adapter_name} is in a folder of its own, {others[adapter_name]}."
+            raise ConversionError("invalid_recipe", f"{message} Give that as `adapter`.")
+        if others:
+            message = f"No adapter is named {adapter_name!r}. There is: {listing(['default', *others])}."
+            raise ConversionError("tensor_not_found", message)
 
 
 def _config_in_header(holder: Checkpoint) -> AdapterConfig:
@@ -145,7 +158,8 @@ def _correction(config: AdapterConfig, checkpoint: Checkpoint, step: LoraStep) -
         return None
     subject = f"An adapter with init_lora_weights {start}"
     if not _BASE_CHANGING_START.fullmatch(start):
-        raise ConversionError("unsupported_feature", f"{subject} is unknown here, and may need a changed base.")
+        message = f"{subject} is unknown here, and may need a changed base. Merge it with PEFT."
+        raise ConversionError("unsupported_feature", message)
     if not step.adapter:
         if not checkpoint.origin.source.base:
             return None  # the weights beside the factors are the changed ones

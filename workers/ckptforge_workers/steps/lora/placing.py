@@ -1,11 +1,11 @@
 """Gives each of an adapter's tensors its place in the base, or refuses."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Sequence
 from itertools import chain
-
-import torch
 
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import did_you_mean, listing
@@ -21,7 +21,8 @@ from ckptforge_workers.steps.lora.layers import SquareWeights, block_of, misfit,
 from ckptforge_workers.steps.lora.opening import Opened, quantized
 from ckptforge_workers.steps.lora.replacing import place_replacements
 from ckptforge_workers.steps.lora.values import Values
-from ckptforge_workers.tensors import LazyTensor, Shape, dtype_name
+from ckptforge_workers.tensors import LazyTensor, Shape
+from ckptforge_workers.tensors.on_demand import torch
 
 
 class Placement:
@@ -33,9 +34,6 @@ class Placement:
         self.edits: dict[str, Edit] = {}
         self._other_rank: list[str] = []
         adapter = opened.adapter
-        by_module: dict[str, list[Update]] = {}
-        for update in adapter.updates:
-            by_module.setdefault(update.module, []).append(update)
         usual = [*(update.weights[0] for update in adapter.updates), *adapter.replacements, *adapter.token_rows]
         self._matches = base.locate(usual)
         # A name that matches nothing costs a search, so the rarer ones are tried only where they are needed.
@@ -46,11 +44,14 @@ class Placement:
         if unknown:
             raise self._not_found(unknown)
         self.edits |= {name: Edit(replacement) for name, replacement in placed.items()}
-        factors = (name for name in self._matches if name not in adapter.replacements)
-        self.ties = ties_of(base, {*placed, *(self._matches[name] for name in factors)})
+        # A whole state dict also names every weight that it leaves alone, whose ties need not be read.
+        adapted = chain((name for update in adapter.updates for name in update.weights), adapter.token_rows)
+        left_alone = set(adapter.replacements).difference(adapted)
+        changed = (name for name in self._matches if name not in left_alone)
+        self.ties = ties_of(base, {*placed, *(self._matches[name] for name in changed)})
         for name, rows in adapter.token_rows.items():
             self._place_token_rows(name, rows)
-        self._place_updates(by_module)
+        self._place_layers(self._place_all_but_layers(adapter.updates))
         if self._other_rank:
             message = f"The config gives {listing(self._other_rank, 3)} another rank than the factors have."
             findings.refuse("other_rank", f"{message} It may be another run's, and so may its alpha.")
@@ -61,16 +62,16 @@ class Placement:
     def _shape(self, name: str) -> Shape:
         """As the factors must find it: after any replacement, also of a tensor that it is tied to."""
         for holder in (name, *next((tied for tied in self.ties if name in tied), ())):
-            replacement = self.edits.get(holder, Edit()).replacement
+            replacement = self.edits[holder].replacement if holder in self.edits else None
             if replacement and (holder == name or replacement.passes_to_ties):
                 return replacement.tensor.shape
         tensor = self._base.tensors[name]
         if not is_plain_float(tensor):
-            raise quantized(f"{name} is {dtype_name(tensor.dtype)}")
+            raise quantized(f"{name} is {tensor.dtype.name}")
         return tensor.shape
 
     def _not_found(self, names: Sequence[str]) -> ConversionError:
-        advice = "Check that this is the adapter's base."
+        advice = "Give the adapter's base, the model that it was trained on, as the source."
         if self._opened.holder.origin is self._base.checkpoint.origin:
             advice = "If the checkpoint was saved without its frozen weights, give the source a `base`."
         elif ".experts." in names[0]:
@@ -92,7 +93,11 @@ class Placement:
         positions = dict(sorted({index: position for position, index in enumerate(rows.indices)}.items()))
         self._edit(target).token_rows = Rows(list(positions), self._values[rows.values][list(positions.values())])
 
-    def _place_updates(self, by_module: dict[str, list[Update]]) -> None:
+    def _place_all_but_layers(self, all_updates: list[Update]) -> list[tuple[Update, str]]:
+        """Returns those of plain layers, each with its weight."""
+        by_module: dict[str, list[Update]] = {}
+        for update in all_updates:
+            by_module.setdefault(update.module, []).append(update)
         layers, missing = [], []
         for module, updates in by_module.items():
             weights = [self._matches[name] for name in updates[0].weights if name in self._matches]
@@ -104,7 +109,7 @@ class Placement:
                 missing.append(updates[0].weights[0])
         if missing:
             raise self._not_found(missing)
-        self._place_layers(layers)
+        return layers
 
     def _fitted(self, update: Update, name: str) -> tuple[Product, set[bool]]:
         shape = self._shape(name)
@@ -114,8 +119,15 @@ class Placement:
         return product, ways
 
     def _place_layers(self, layers: list[tuple[Update, str]]) -> None:
-        # Each is fitted twice, which is cheaper than holding every product at once.
-        fits = ((update, name, self._fitted(update, name)[1]) for update, name in layers)
+        by_shapes: dict[object, set[bool]] = {}
+
+        def ways_of(update: Update, name: str) -> set[bool]:
+            shapes = update.a.shape, update.b.shape, self._shape(name), update.embedding, update.arrange
+            if shapes not in by_shapes:
+                by_shapes[shapes] = self._fitted(update, name)[1]
+            return by_shapes[shapes]
+
+        fits = ((update, name, ways_of(update, name)) for update, name in layers)
         known = ((name, True in ways) for update, name, ways in fits if len(ways) == 1 and not update.embedding)
         square = SquareWeights(self._base, known, self._config.fan_in_fan_out, self._findings)
         for update, name in layers:
@@ -126,21 +138,21 @@ class Placement:
             # PEFT starts only linear layers from their weights, and a weight that it saved is what that left.
             whole = len(self._shape(name)) == 2 and not update.embedding and not self._edit(name).replacement
             delta = Delta(
-                [block_of(product, transposed)],
+                (block_of(product, transposed),),
                 product.rank,
                 self._scaling(update, label, product.rank),
                 transposed,
-                self._per_output(update, update.magnitude, len(product.b)),
+                self._per_output(update, update.magnitude, product.b.shape[0]),
                 self._opened.correction if whole else None,
             )
             self._add(name, delta)
-            if (bias := self._per_output(update, update.bias, len(product.b))) is not None:
+            if (bias := self._per_output(update, update.bias, product.b.shape[0])) is not None:
                 self._place_bias(name, bias, delta)
 
     def _per_output(self, update: Update, tensor: LazyTensor | None, outputs: int) -> torch.Tensor | None:
         if tensor and tensor.numel != outputs:
             message = f"{update.module} has {outputs} outputs, but a bias or DoRA magnitude of {list(tensor.shape)}."
-            raise ConversionError("shape_mismatch", message)
+            raise ConversionError("shape_mismatch", f"{message} Check that this is the adapter's base.")
         return self._values[tensor].view(-1) if tensor else None
 
     def _place_bias(self, weight: str, bias: torch.Tensor, delta: Delta) -> None:

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
+from ckptforge_workers.description.conventions import is_per_token
 from ckptforge_workers.description.leftovers import COMPUTED
 from ckptforge_workers.description.view import View
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.steps.lora.adapter import Replacement
 from ckptforge_workers.steps.lora.opening import Opened
 from ckptforge_workers.steps.lora.values import require_finite_whole, was_trained
-from ckptforge_workers.tensors import LazyTensor, dtype_name
+from ckptforge_workers.tensors import LazyTensor
 
 _IN_A_LAYER = re.compile(r"\.(layers?|h|blocks?)\.\d+\.")
 _TASK_HEAD = re.compile(r"(score|classifier|pre_classifier|classification_head|qa_outputs)\.|.*lm_head\.bias$")
@@ -54,7 +55,8 @@ def _is_news(name: str, tensor: LazyTensor, old: LazyTensor | None, base: View, 
         return tensor.is_float and (place is not None or not COMPUTED.search(name))
     if old.shape != tensor.shape:
         return True
-    is_table = place == base.embedding or bool(base.model and place in base.model.tables)
+    per_token = place in (base.embedding, base.head) or is_per_token(name)
+    is_table = per_token or bool(base.model and place in base.model.tables)
     return tensor.is_float and was_trained(tensor, old, by_rows=is_table or tensor.ndim == 3)
 
 
@@ -75,6 +77,6 @@ def _require_same_role(name: str, old: LazyTensor | None, tensor: LazyTensor, ba
         return
     resizable = not _IN_A_LAYER.search(f".{name}") and old.ndim == tensor.ndim and old.shape[1:] == tensor.shape[1:]
     if not (tensor.is_float and (resizable or (base.model and base.model.shapes.get(name) == tensor.shape))):
-        shapes = f"{list(old.shape)} {dtype_name(old.dtype)}, and the adapter's is {list(tensor.shape)}"
-        message = f"{name} is {shapes} {dtype_name(tensor.dtype)}. Check that this is the adapter's base."
+        shapes = f"{list(old.shape)} {old.dtype.name}, and the adapter's is {list(tensor.shape)}"
+        message = f"{name} is {shapes} {tensor.dtype.name}. Check that this is the adapter's base."
         raise ConversionError("shape_mismatch", message)

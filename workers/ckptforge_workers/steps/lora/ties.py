@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from ckptforge.schemas.messages import listing
 from ckptforge_workers.description.model import model_of
 from ckptforge_workers.description.view import View
@@ -12,6 +10,7 @@ from ckptforge_workers.findings import Findings
 from ckptforge_workers.naming.adapter_config import AdapterConfig
 from ckptforge_workers.steps.lora.base import adapted_class
 from ckptforge_workers.steps.lora.edits import Block, Delta, Edit, Rows
+from ckptforge_workers.tensors.on_demand import torch
 from ckptforge_workers.tensors.passes import same_values
 
 

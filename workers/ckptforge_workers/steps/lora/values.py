@@ -1,17 +1,25 @@
 """Reads an adapter's values, and checks them."""
 
+from __future__ import annotations
+
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
 
-import torch
+import numpy as np
+import numpy.typing as npt
 
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge_workers.quantization import is_plain_float
 from ckptforge_workers.steps.lora.adapter import Adapter
-from ckptforge_workers.tensors import LazyTensor, dtype_name, row_tiles, working_dtype
-from ckptforge_workers.tensors.passes import all_finite, loaded_together
+from ckptforge_workers.tensors import LazyTensor, Shape, row_tiles, working_dtype
+from ckptforge_workers.tensors.dtypes import DType
+from ckptforge_workers.tensors.on_demand import torch
+from ckptforge_workers.tensors.passes import all_finite, fetched_together
 
 _BATCH_BYTES = 16 * 2**20
 _BATCH_TENSORS = 2048
@@ -24,23 +32,35 @@ class Values:
 
     def __init__(self, adapter: Adapter) -> None:
         self._offsets: dict[LazyTensor, int] = {}
-        sizes: Counter[torch.dtype] = Counter()
+        sizes: Counter[DType] = Counter()
         for _, tensor in adapter.small_parts():
             if tensor not in self._offsets:
                 self._offsets[tensor] = sizes[working_dtype(tensor.dtype)]
                 sizes[working_dtype(tensor.dtype)] += -(-tensor.numel // _ALIGNMENT) * _ALIGNMENT
         limits.require_within(4 * sizes.total(), limits.WHOLE_TENSOR_BYTES, "The factors' size")
-        self._buffers = {dtype: torch.empty(size, dtype=dtype) for dtype, size in sizes.items()}
+        self._buffers = {dtype: torch.zeros(size, dtype=dtype.in_torch) for dtype, size in sizes.items()}
+        self._arrays = {dtype: buffer.numpy() for dtype, buffer in self._buffers.items()}
         for labels in _batches(adapter.small_parts()):
-            for tensor, value in loaded_together(labels).items():
+            for tensor, reading in fetched_together(labels).items():
                 if tensor.numel > 1 and not is_plain_float(tensor):
-                    message = f"The {labels[tensor]} is {dtype_name(tensor.dtype)}. Save the adapter in 16 or 32 bits."
+                    message = f"The {labels[tensor]} is {tensor.dtype.name}. Save the adapter in 16 or 32 bits."
                     raise ConversionError("unsupported_feature", message)
-                _require_finite(labels[tensor], self[tensor].copy_(value))
+                self.flat(tensor)[:] = reading.numbers(tensor.stored_as or working_dtype(tensor.dtype))
+        for label, tensor in () if all(map(all_finite, self._buffers.values())) else adapter.small_parts():
+            _require_finite(label, self[tensor])
+
+    def flat(self, tensor: LazyTensor) -> npt.NDArray[Any]:
+        offset = self._offsets[tensor]
+        return self._arrays[working_dtype(tensor.dtype)][offset : offset + tensor.numel]
 
     def __getitem__(self, tensor: LazyTensor) -> torch.Tensor:
-        buffer, offset = self._buffers[working_dtype(tensor.dtype)], self._offsets[tensor]
-        return buffer[offset : offset + tensor.numel].view(tensor.shape)
+        buffer = self._buffers[working_dtype(tensor.dtype)]
+        return buffer.as_strided(tensor.shape, _strides(tensor.shape), self._offsets[tensor])
+
+
+@lru_cache(maxsize=256)
+def _strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _batches(parts: Iterable[tuple[str, LazyTensor]]) -> Iterator[dict[LazyTensor, str]]:
@@ -83,5 +103,5 @@ def fingerprint(adapter: Adapter, values: Values) -> str:
     digest = hashlib.sha256()
     for label, tensor in adapter.small_parts():
         digest.update(f"{label} {tensor.shape}\n".encode(errors="backslashreplace"))
-        digest.update(values[tensor].float().reshape(-1).numpy().data)
+        digest.update(values.flat(tensor).astype(np.float32, copy=False).data)
     return digest.hexdigest()

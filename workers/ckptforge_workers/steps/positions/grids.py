@@ -1,6 +1,7 @@
 """Tables with one row for each patch of an image."""
 
 import math
+from functools import partial
 from typing import Any
 
 from ckptforge.errors import ConversionError
@@ -18,6 +19,7 @@ from ckptforge_workers.steps.positions.tables import LENGTH_FIELDS, Table, descr
 
 _GRID_TOKENS = ("cls_token", "dist_token", "distillation_token", "reg_token")
 _PATCH_LAYERS = ("patch_embed.proj", "patch_embeddings.projection", "patch_embedding", "conv1")
+_TOKENS_LAST = "positional_embedding_vlm"  # Llama 4 puts its class token after the patches
 _MOST_TOKEN_ROWS = 16  # more than any model's class and register tokens; past it the grid is likelier to be wrong
 
 
@@ -43,10 +45,13 @@ def resize_grid(
     context.details[table.name] = facts
     if new != old:
         for each in (table, *followers(view, table, sized_alike)):
-            prefix, cells = each.cut(tokens)
-            result = each.replaced(
-                result, prefix, resample(each.name, cells, old, new, method, step.align_corners, antialias)
-            )
+            resized = partial(resample, each.name, old=old, new=new, method=method, align_corners=step.align_corners)
+            if each.name.endswith(_TOKENS_LAST) and step.prefix_rows is None and tokens:
+                cells, suffix = each.cut(math.prod(old))
+                result = each.replaced(result, resized(cells, antialias=antialias), suffix)
+            else:
+                prefix, cells = each.cut(tokens)
+                result = each.replaced(result, prefix, resized(cells, antialias=antialias))
         change = f"{table.name} went from {_spelled(old)} to {_spelled(new)} patches."
         findings.warn("new_positions", f"{change} The new positions need fine-tuning.")
     if patch is None:
@@ -140,7 +145,7 @@ def _grid_of_image(table: Table, image_size: int | Pair | None, patch: Pair | No
         raise ConversionError("ambiguous_input", message)
     if size[0] % patch[0] or size[1] % patch[1]:
         message = f"image_size {_spelled(size)} is not a multiple of the {_spelled(patch)} patches of {table.name}."
-        raise ConversionError("shape_mismatch", message)
+        raise ConversionError("shape_mismatch", f"{message} Choose one that is.")
     return _over(size, patch)
 
 

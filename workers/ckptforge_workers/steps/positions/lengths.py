@@ -6,6 +6,7 @@ from functools import partial
 
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.steps.positions import InterpolatePositions, ShiftPositions
+from ckptforge.schemas.messages import listing
 from ckptforge.storage.file_names import CONFIG
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
@@ -103,7 +104,13 @@ def resize_length(
         raise ConversionError("shape_mismatch", f"{message} Check `prefix_rows`.")
     table.require_room_for(reserved + length)
     context.details[table.name] = {"from": old, "to": length, "prefix_rows": reserved, "method": method}
-    for each in (table, *followers(source, table, described.sized_alike)) if length != old else ():
+    tables = (table, *followers(source, table, described.sized_alike)) if length != old else ()
+    # CANINE looks its tokens up by a hash modulo the same number, which only whole repeats leave as it was.
+    others = [each.name for each in tables[1:] if "pos" not in each.name.lower()]
+    if others and (method != "tile" or length < old):
+        message = f"{described.fields[0]} also sizes {listing(others, 2)}, and those rows are not positions."
+        raise ConversionError("unsupported_feature", f"{message} Use `method: tile` and a multiple of {old:,}.")
+    for each in tables:
         prefix, positions = each.cut(reserved)
         positions = resample(each.name, positions, (old,), (length,), method, step.align_corners)
         result = _without_masks(each.replaced(result, prefix, positions), old)
@@ -138,7 +145,12 @@ def _with_config_length(checkpoint: Checkpoint, described: _Length, size: int, c
     if CONFIG in checkpoint.files and not described.fields:
         message = f"{CONFIG} has no known field for the length of {described.table.name}. Set it with set_config."
         context.findings.refuse("stale_settings", message)
-    return described.section.updated(checkpoint, dict.fromkeys(described.fields, size))
+    fields, values = described.section.fields, dict.fromkeys(described.fields, size)
+    # DeBERTa's relative positions go by the same field until they have one of their own.
+    span = as_count(fields.get("max_position_embeddings"))
+    if span and fields.get("relative_attention") and not as_count(fields.get("max_relative_positions")):
+        values["max_relative_positions"] = span
+    return described.section.updated(checkpoint, values)
 
 
 def _keep_twins_equal(source: View, described: _Length, context: StepContext) -> None:

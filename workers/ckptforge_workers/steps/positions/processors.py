@@ -27,6 +27,7 @@ _OTHER_LIMITS = {
     (CONFIG,): "max_length",
 }
 _NOT_FOLLOWED = ("image_grid_pinpoints", "mm_tokens_per_image")
+_TOKEN_COUNTS = ("image_seq_length", "num_image_tokens")
 _FRAMES_PER_POSITION = 2  # the stride of Whisper's second convolution
 
 
@@ -85,19 +86,34 @@ def with_image_tokens(source: Checkpoint, result: Checkpoint, old: Pair, new: Pa
         if config.get(field) and new != old:
             findings.refuse("stale_settings", f"{field} in {CONFIG} depends on the image size, and cannot follow it.")
     if tokens := as_count(config.get("image_seq_length")):
-        tokens += math.prod(new) - math.prod(old)
+        ratio = config.get("downsample_ratio")  # InternVL's
+        factor = round(1 / ratio) if isinstance(ratio, float) and 0 < ratio < 1 else 1
+        tokens += _merged(new, factor) - math.prod(old) // factor**2
         result = _edited(result, [(CONFIG,)], lambda *_: {"image_seq_length": tokens})
     # PaliGemma's processor keeps a count of its own. Gemma 3's counts pooled patches, and so differs.
     before, after = {"image_seq_length": math.prod(old)}, {"image_seq_length": math.prod(new)}
     if not config.get("mm_tokens_per_image"):
         result = _edited(result, _IMAGE_PROCESSORS, lambda _, fields: after if before.items() <= fields.items() else {})
-    if factor := as_count(config.get("scale_factor")):  # Idefics3 and SmolVLM merge squares of patches
-        if new[0] % factor or new[1] % factor:
-            message = f"The model merges {factor}x{factor} patches into a token. Choose a grid that is a multiple."
-            raise ConversionError("shape_mismatch", message)
-        merged = {"image_seq_len": math.prod(new) // factor**2}
+        result = _edited(result, [(_PROCESSOR,)], lambda _, fields: _token_counts(fields, old, new))
+    if side := as_count(config.get("scale_factor")):  # Idefics3's and SmolVLM's
+        merged = {"image_seq_len": _merged(new, side)}
         result = _edited(result, [(_PROCESSOR,)], lambda _, fields: merged if "image_seq_len" in fields else {})
     return result
+
+
+def _merged(grid: Pair, factor: int) -> int:
+    """The number of tokens, where each square of patches becomes one."""
+    if grid[0] % factor or grid[1] % factor:
+        message = f"The model merges {factor}x{factor} patches into a token. Choose a grid that is a multiple."
+        raise ConversionError("shape_mismatch", message)
+    return math.prod(grid) // factor**2
+
+
+def _token_counts(fields: Json, old: Pair, new: Pair) -> Json:
+    """A processor's old count shows how many patches make a token."""
+    counts = {field: count for field in _TOKEN_COUNTS if (count := as_count(fields.get(field)))}
+    factors = {field: math.isqrt(math.prod(old) // count) for field, count in counts.items()}
+    return {field: _merged(new, side) for field, side in factors.items() if counts[field] * side**2 == math.prod(old)}
 
 
 def with_image_size(checkpoint: Checkpoint, size: Pair, findings: Findings) -> Checkpoint:
@@ -119,7 +135,11 @@ def with_image_size(checkpoint: Checkpoint, size: Pair, findings: Findings) -> C
             values["size"] = _in_form_of(fields["size"], (height, width))
         return values
 
-    return _edited(checkpoint, _IMAGE_PROCESSORS, change)
+    def tile(_: Place, fields: Json) -> Json:
+        """Aya Vision's processor counts tokens by it."""
+        return {"img_size": size[0]} if as_count(fields.get("img_size")) else {}
+
+    return _edited(_edited(checkpoint, _IMAGE_PROCESSORS, change), [(_PROCESSOR,)], tile)
 
 
 def _single_edge(form: Any) -> str | None:
@@ -140,5 +160,6 @@ def _in_form_of(form: Any, size: Pair) -> Any:
     if height == width and isinstance(form, int):
         return height
     if height == width and (edge := _single_edge(form)):
-        return form | {edge: height}
+        longest = as_count(form.get("longest_edge"))  # beside a shortest edge it is a cap, which must leave room
+        return form | ({"longest_edge": max(longest, height)} if longest else {}) | {edge: height}
     return {"height": height, "width": width}

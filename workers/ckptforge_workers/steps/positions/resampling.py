@@ -1,12 +1,12 @@
 """Resampling a matrix of positions. Sizes are `(length,)`, or `(height, width)` with rows in row-major order."""
 
-import math
+from __future__ import annotations
 
-import torch
-from torch.nn.functional import interpolate
+import math
 
 from ckptforge.errors import ConversionError
 from ckptforge_workers.tensors import LazyTensor, Shape, map_whole, narrow, reshape, strided
+from ckptforge_workers.tensors.on_demand import torch
 
 
 def resample(
@@ -24,7 +24,9 @@ def resample(
         if method == "nearest":
             return _nearest(cells, new)
         channels_first = cells.movedim(-1, 0)[None]
-        blended: torch.Tensor = interpolate(channels_first, new, None, method, align_corners, antialias=antialias)
+        blended: torch.Tensor = torch.nn.functional.interpolate(
+            channels_first, new, None, method, align_corners, antialias=antialias
+        )
         return blended[0].movedim(0, -1)
 
     return map_whole(compute, [matrix], shape=(math.prod(new), matrix.shape[1]))

@@ -27,6 +27,6 @@ def shift_positions(checkpoint: Checkpoint, step: ShiftPositions, context: StepC
     for table in find_tables(source, step.tensors):
         if step.from_offset >= table.rows:
             message = f"{table.name} has {table.rows:,} rows, so from_offset {step.from_offset:,} leaves none."
-            raise ConversionError("shape_mismatch", message)
+            raise ConversionError("shape_mismatch", f"{message} Lower it.")
         checkpoint = shift_rows(source, checkpoint, table, step, context)
     return checkpoint

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import did_you_mean, listing
@@ -13,7 +11,8 @@ from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import sizes
 from ckptforge_workers.description.view import View
 from ckptforge_workers.steps.context import NothingSelected
-from ckptforge_workers.tensors import LazyTensor, concat, constant, dtype_name, narrow, reshape, retype
+from ckptforge_workers.tensors import LazyTensor, concat, constant, narrow, reshape, retype
+from ckptforge_workers.tensors.on_demand import torch
 
 LENGTH_FIELDS = ("max_position_embeddings", "n_positions", "n_ctx")  # where no description says which it is
 _TABLE_NAME = re.compile(
@@ -100,7 +99,7 @@ def find_tables(view: View, names: list[str] | None) -> list[Table]:
     tables = _distinct([_named(checkpoint, name) for name in names]) if names else [_only_candidate(view)]
     for table in tables:
         if not (table.tensor.is_float and table.is_laid_out_in_rows):
-            found = f"{table.name} is {dtype_name(table.tensor.dtype)} of shape {list(table.tensor.shape)}."
+            found = f"{table.name} is {table.tensor.dtype.name} of shape {list(table.tensor.shape)}."
             message = f"{found} A position table holds floats, as [N, D], [1, N, D] or [N, 1, D]."
             raise ConversionError("shape_mismatch", message)
     return tables

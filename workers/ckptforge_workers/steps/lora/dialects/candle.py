@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
 from ckptforge_workers.description.conventions import EMBEDDING_NAME
-from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Update, pair
+from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Tensors, Update, pair
 from ckptforge_workers.tensors import LazyTensor
 
 _KEY = re.compile(r"\.?(.+\.)?([ab])(\d+)\.weight")
@@ -14,6 +14,11 @@ _KEY = re.compile(r"\.?(.+\.)?([ab])(\d+)\.weight")
 
 def recognises(names: Collection[str]) -> bool:
     return all(map(_KEY.fullmatch, names))
+
+
+def ranks(tensors: Tensors) -> dict[str, int]:
+    keys = filter(None, map(_KEY.fullmatch, tensors))
+    return {key[0]: tensors[key[0]].shape[0] for key in keys if key[2] == "a" and tensors[key[0]].ndim > 1}
 
 
 def read(contents: Contents) -> Adapter:
@@ -44,5 +49,6 @@ def _layer(label: str, layers: Collection[str]) -> str:
     if len(found) > 1:
         raise ConversionError("ambiguous_input", f"{label} in `targets` could be {listing(found)}. Add the prefix.")
     if not found:
-        raise ConversionError("tensor_not_found", f"`targets` has {label}, but the adapter has {listing(layers)}.")
+        message = f"`targets` has {label}, but the adapter has {listing(layers)}. Correct `targets`."
+        raise ConversionError("tensor_not_found", message)
     return found[0]

@@ -22,7 +22,7 @@ def recognises(names: Collection[str]) -> bool:
 def read(contents: Contents) -> Adapter:
     if unknown := [name for name in contents.tensors if not _KEY.fullmatch(name)]:
         message = f"Only lora_down, lora_up and alpha can be merged, and the adapter also has {listing(unknown, 3)}."
-        raise ConversionError("unsupported_feature", message)
+        raise ConversionError("unsupported_feature", f"{message} Merge it with the library that trained it.")
     layers: dict[str, dict[str, LazyTensor]] = {}
     for key in filter(None, map(_KEY.fullmatch, contents.tensors)):
         layers.setdefault(key[1], {})[key[2]] = contents.tensors[key[0]]

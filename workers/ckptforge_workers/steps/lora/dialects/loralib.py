@@ -1,17 +1,18 @@
 """loralib: `M.lora_A` and `M.lora_B`, beside `M.weight` or alone as `lora_state_dict()` gives them."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Collection
 from functools import partial
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge.schemas.messages import listing
 from ckptforge_workers.naming import is_adapter_tensor
-from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Product, Replacement, Update, pair
+from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Product, Replacement, Tensors, Update, pair
 from ckptforge_workers.tensors import LazyTensor, Shape
+from ckptforge_workers.tensors.on_demand import torch
 
 _KEY = re.compile(r"(.+)\.(lora_[AB])")
 _INNER_CONVOLUTION = re.compile(r"(.+)\.conv\.(weight|bias)")
@@ -21,13 +22,25 @@ def recognises(names: Collection[str]) -> bool:
     return any(map(_KEY.fullmatch, names))
 
 
+def ranks(tensors: Tensors) -> dict[str, int]:
+    """By B, since A may be a stack. A convolution's is a multiple of its kernel's size, which only its weight tells."""
+    found = {}
+    for key in filter(None, map(_KEY.fullmatch, tensors)):
+        if key[2] == "lora_B" and tensors[key[0]].ndim == 2:
+            weight = tensors.get(f"{key[1]}.conv.weight")
+            kernel = weight.shape[-1] if weight is not None and weight.numel and weight.ndim > 2 else 1
+            found[key[1]] = tensors[key[0]].shape[1] // kernel
+    return found
+
+
 def read(contents: Contents) -> Adapter:
     layers: dict[str, dict[str, LazyTensor]] = {}
     for key in filter(None, map(_KEY.fullmatch, contents.tensors)):
         layers.setdefault(key[1], {})[key[2]] = contents.tensors[key[0]]
     model = {_plain(name, layers): tensor for name, tensor in contents.tensors.items() if not _KEY.fullmatch(name)}
     if unknown := [name for name in model if is_adapter_tensor(name)]:
-        raise ConversionError("unsupported_feature", f"These are not tensors of loralib: {listing(unknown, 3)}.")
+        message = f"These are not tensors of loralib: {listing(unknown, 3)}. Merge with the library that trained it."
+        raise ConversionError("unsupported_feature", message)
     updates = [
         Update(
             module,

@@ -10,6 +10,7 @@ from ckptforge_workers.description.conventions import HEAD_NAME
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
 from ckptforge_workers.naming.adapter_config import AdapterConfig
 from ckptforge_workers.naming.peft_keys import PeftKey, choose_adapter, parse_peft_key
+from ckptforge_workers.naming.wrappers import without_prefixes
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Replacement, Tensors, TokenRows, Update, pair
 from ckptforge_workers.tensors import LazyTensor
 
@@ -24,8 +25,9 @@ def read(contents: Contents) -> Adapter:
     keys = {name: key for name in contents.tensors if (key := parse_peft_key(name))}
     plain = {name: tensor for name, tensor in contents.tensors.items() if name not in keys}
     if unknown := [name for name in plain if is_adapter_tensor(name)]:
-        raise ConversionError("unsupported_feature", f"These are not tensors of plain LoRA: {listing(unknown, 3)}.")
-    chosen = choose_adapter(keys.values(), contents.step.adapter_name, "Choose one with `adapter_name`.")
+        message = f"These are not tensors of plain LoRA: {listing(unknown, 3)}. Merge this adapter with PEFT."
+        raise ConversionError("unsupported_feature", message)
+    chosen = choose_adapter(keys, contents.tensors, contents.step.adapter_name, "Choose one with `adapter_name`.")
     if others := sorted({key.adapter for key in keys.values() if chosen and key.adapter and key.adapter != chosen}):
         contents.findings.warn("other_adapters", f"Only the adapter {chosen} is used. Left out: {listing(others)}.")
     adapter = Adapter([])
@@ -40,6 +42,10 @@ def read(contents: Contents) -> Adapter:
             adapter.token_rows |= _token_rows(key.module, tensor, contents.config)
         else:
             layers.setdefault(key.module, {})[key.ending] = tensor
+    # Files for ComfyUI and diffusers give each layer an alpha, as kohya's do.
+    for name in [name for name in plain if name.endswith(".alpha") and plain[name].numel == 1]:
+        if not contents.inside and (module := without_prefixes(name).removesuffix(".alpha")) in layers:
+            layers[module]["alpha"] = plain.pop(name)
     adapter.updates = [_update(module, layers.pop(module), contents.config) for module in list(layers)]
     if contents.inside:
         adapter.model = _unwrapped(plain)
@@ -74,6 +80,7 @@ def _update(wrapped: str, parts: Tensors, config: AdapterConfig) -> Update:
         b,
         bias=parts.get("lora_B.bias"),
         magnitude=parts.get("lora_magnitude_vector"),
+        alpha=parts.get("alpha"),
         embedding=embedding,
         depth=wrapped.removeprefix(outer).count("."),
     )
