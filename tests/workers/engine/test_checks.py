@@ -1,6 +1,8 @@
 """The checks of a recipe's `verify`, through whole conversions."""
 
+import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch
 from ckptforge.storage.folder import FolderUpload
 from ckptforge.storage.s3 import S3Store
 from ckptforge_workers import convert, plan
+from ckptforge_workers.engine.forward import check
+from tests.support import warm
 from tests.support.checks import assert_identical, contents, read_model, refused, save_model
 from tests.workers.engine.models import save_tiny
 from tests.workers.steps.kit import build, saved
@@ -79,7 +83,24 @@ def test_readback_in_a_bucket(source, bucket, monkeypatch):
     assert bucket.names("bad") == bucket.open_uploads() == []
 
 
-def test_forward_passes_in_a_bucket_after_a_graft_and_a_resize(tmp_path, bucket):
+@pytest.fixture
+def run_trials_with(tmp_path, monkeypatch):
+    """Call with a shell script that takes the place of python."""
+
+    def replace(script):
+        (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "python").chmod(0o700)
+        monkeypatch.setattr(check, "sys", SimpleNamespace(executable=str(tmp_path / "python"), path=sys.path))
+
+    return replace
+
+
+@pytest.fixture
+def warm_trials(run_trials_with):
+    run_trials_with(f'exec {shlex.join(warm.python("training"))} "$@"')
+
+
+def test_forward_passes_in_a_bucket_after_a_graft_and_a_resize(tmp_path, bucket, warm_trials):
     for seed, name in enumerate(["target", "donor"]):
         save_tiny("LlavaForConditionalGeneration", tmp_path / name, seed)
     steps = [
@@ -94,7 +115,7 @@ def test_forward_passes_in_a_bucket_after_a_graft_and_a_resize(tmp_path, bucket)
     assert_identical({name: got[name] for name in connector}, {name: donor[name] for name in connector})
 
 
-def test_forward_fails_on_a_wrongly_renamed_tensor_and_spares_the_old_output(tmp_path):
+def test_forward_fails_on_a_wrongly_renamed_tensor_and_spares_the_old_output(tmp_path, warm_trials):
     save_tiny("Idefics3ForConditionalGeneration", tmp_path / "in")
     recipe = {"source": tmp_path / "in", "output": {"uri": tmp_path / "out", "if_exists": "replace"}}
     convert(recipe)
@@ -130,10 +151,8 @@ def test_forward_is_refused_up_front_where_it_cannot_run(config, output, words, 
         ("exit 0", "verification_failed", "crashed"),
     ],
 )
-def test_a_forward_process_that_gives_no_verdict_fails_the_job(script, code, words, source, tmp_path, monkeypatch):
-    (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "python").chmod(0o700)
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+def test_a_forward_process_that_gives_no_verdict_fails_the_job(script, code, words, source, tmp_path, run_trials_with):
+    run_trials_with(script)
     with refused(code, words):
         convert({"source": source, "output": tmp_path / "out", "verify": "forward"})
     assert not (tmp_path / "out").exists()

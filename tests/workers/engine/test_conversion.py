@@ -7,9 +7,10 @@ import pytest
 
 from ckptforge import Recipe
 from ckptforge.recipe.output import Output
-from ckptforge_workers.engine.conversion import RunOptions, commit, convert, prepare, write_files
+from ckptforge_workers.engine.conversion import RunOptions, commit, prepare, write_files
 from ckptforge_workers.writers.formats import WRITERS
 from tests.support.checks import EXAMPLE, refused
+from tests.support.crew import convert_unshared
 
 
 def recipe(output, **fields):
@@ -21,7 +22,7 @@ def prepared_for(output, **fields):
 
 
 def test_files_written_one_at_a_time_in_any_order_give_the_same_output(tmp_path):
-    whole = convert(recipe(tmp_path / "whole"), RunOptions(2**24, "cpu"))
+    whole = convert_unshared(recipe(tmp_path / "whole"), RunOptions(2**24, "cpu"))
     with prepared_for(tmp_path / "out") as prepared:
         assert not (tmp_path / "out").exists()
         receipts = [receipt for name in reversed(prepared.files) for receipt in write_files(prepared, [name])]

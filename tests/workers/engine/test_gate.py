@@ -254,3 +254,29 @@ def test_files_that_loading_needs_come_along_and_the_sources_file_name_does_not(
     run = Run(source, output={"max_shard_size": 5000})
     assert (run.folder / "spk_dict.pt").read_bytes() == (source / "spk_dict.pt").read_bytes()
     reloaded(hf.LlamaForCausalLM, run.folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "words"),
+    [({"num_hidden_layers": 1}, "ambiguous_input", "layers.1"), ({"intermediate_size": 8}, "shape_mismatch", "mlp")],
+)
+@pytest.mark.parametrize("old", ["net.model.layers.", "blocks."])
+def test_a_rename_into_the_models_names_does_not_excuse_a_wrong_config(tmp_path, old, config, error, words):
+    def respelled(tensors):
+        return {name.replace("model.layers.", old): item for name, item in tensors.items()}
+
+    source = folder_of(tmp_path / "in", build(LLAMA), respelled, **config)
+    with refused(error, words):
+        Run(source, {"op": "rename", "match": f"^{old}", "to": "model.layers."})
+
+
+def test_a_tensor_that_was_dropped_and_is_back_must_fit(tmp_path):
+    donor = save_model(tmp_path / "donor", {"model.norm.weight": torch.ones(8)})
+    steps = {"op": "drop", "match": r"model\.norm"}, {"op": "graft", "donor": donor, "add": True}
+    with refused("shape_mismatch", "model.norm.weight"):
+        Run(folder_of(tmp_path / "in", build(LLAMA)), *steps)
+
+
+def test_a_step_that_leaves_some_experts_out_excuses_their_shape(tmp_path):
+    source = saved(build("MixtralForCausalLM", num_local_experts=3), tmp_path / "in")
+    assert Run(source, {"op": "drop", "match": r"experts\.2\."}).manifest.check.excused

@@ -1,12 +1,12 @@
 """Two checkpoints of any format, compared value by value in fixed memory."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-
-import torch
 
 from ckptforge.recipe import Recipe
 from ckptforge.schemas.progress import Progress
@@ -17,10 +17,11 @@ from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.conventions import is_per_token
 from ckptforge_workers.description.meaning import disagreements
 from ckptforge_workers.description.ties import stand_ins
-from ckptforge_workers.engine.runtime import coded_faults, exact_arithmetic
+from ckptforge_workers.engine.runtime import coded_faults
 from ckptforge_workers.readers.opening import open_source
-from ckptforge_workers.tensors import LazyTensor, dtype_name
-from ckptforge_workers.tensors.dtypes import is_packed
+from ckptforge_workers.tensors import LazyTensor, dtypes
+from ckptforge_workers.tensors.dtypes import dtype_of
+from ckptforge_workers.tensors.on_demand import exact_arithmetic, torch
 
 _READ_ELEMENTS = 2**20
 _TILE_ELEMENTS = 2**16  # widened to float64 a little at a time, which stays in a core's cache
@@ -37,7 +38,7 @@ class Difference:
     non_finite: int = 0  # unequal, with NaN or infinity on either side; always beyond tolerance
     max_abs: float = 0.0  # over the finite values
 
-    def __add__(self, other: "Difference") -> "Difference":
+    def __add__(self, other: Difference) -> Difference:
         return Difference(
             self.elements + other.elements,
             self.unequal + other.unequal,
@@ -105,7 +106,7 @@ def _pair_up(a: Checkpoint, b: Checkpoint, result: Comparison) -> dict[str, Pair
             result.tied[name] = in_b if in_a == name else in_a
         x, y = a.tensors[in_a], b.tensors[in_b]
         if x.dtype != y.dtype:
-            result.dtypes[name] = (dtype_name(x.dtype), dtype_name(y.dtype))
+            result.dtypes[name] = (x.dtype.name, y.dtype.name)
         if x.shape == y.shape:
             pairs[name] = (x, y)
         else:
@@ -126,7 +127,7 @@ def _ranges(pair: Pair) -> Iterator[tuple[Pair, int, int]]:
 
 def _compare_range(atol: float, rtol: float, item: tuple[Pair, int, int]) -> tuple[Pair, Difference]:
     pair, start, stop = item
-    x, y = (tensor.read(start, stop).to(tensor.dtype).contiguous() for tensor in pair)
+    x, y = (tensor.read(start, stop).to(tensor.dtype.in_torch).contiguous() for tensor in pair)
     if x.dtype == y.dtype and torch.equal(x.view(torch.uint8), y.view(torch.uint8)):
         return pair, Difference(stop - start)
     tiles = (slice(first, first + _TILE_ELEMENTS) for first in range(0, stop - start, _TILE_ELEMENTS))
@@ -135,7 +136,7 @@ def _compare_range(atol: float, rtol: float, item: tuple[Pair, int, int]) -> tup
 
 def _compare_values(x: torch.Tensor, y: torch.Tensor, atol: float, rtol: float) -> Difference:
     count = x.numel()
-    if is_packed(x.dtype) or is_packed(y.dtype):  # torch can do no arithmetic on these
+    if dtypes.float4_pairs in (dtype_of(x), dtype_of(y)):  # torch can do no arithmetic on these
         changed = int((x.view(torch.uint8) != y.view(torch.uint8)).sum()) if x.dtype == y.dtype else count
         return Difference(count, changed, changed)
     wide = torch.complex128 if x.is_complex() or y.is_complex() else torch.float64

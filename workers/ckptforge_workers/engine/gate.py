@@ -134,7 +134,7 @@ def _lost_head(view: View) -> list[str]:
 
 def _require_fitting(view: View, intentions: Intentions, findings: Findings, subject: str) -> None:
     assert view.model
-    if misshapen := [name for name in view.misshapen if name not in intentions.absent]:
+    if misshapen := [name for name in view.misshapen if name not in intentions.reshaped]:
         first = misshapen[0]
         shapes = f"{first} is {list(view.shapes[first])}, where the config makes it {list(view.model.shapes[first])}"
         others = f"; so differ {listing(misshapen[1:], 4)}" if misshapen[1:] else ""
@@ -153,7 +153,10 @@ def _require_fitting(view: View, intentions: Intentions, findings: Findings, sub
 def _require_used(view: View, intentions: Intentions, findings: Findings) -> list[str]:
     """Returns those that are not."""
     assert view.model
-    within, spare = ([name for name in names if name not in intentions.named] for names in sort_leftovers(view))
+    within, spare = sort_leftovers(view)
+    if view.missing or view.misshapen:  # else the steps gave the model its own layout, and these are beyond its config
+        within = [name for name in within if name not in intentions.named]
+    spare = [name for name in spare if name not in intentions.named]
     if within:
         message = f"{view.model.class_name}, as the config describes it, would run without {listing(within, 4)}."
         findings.refuse("unused_tensors", f"{message} Correct the config with set_config, or `drop` them.")

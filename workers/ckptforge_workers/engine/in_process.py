@@ -1,27 +1,29 @@
 """Conversions in this process, with its user's own rights."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from ckptforge.recipe import Recipe
 from ckptforge.schemas.manifest import Manifest, Plan
 from ckptforge.schemas.progress import Progress
-from ckptforge.settings import memory_budget_or_default, threads_from_environment
+from ckptforge.settings import memory_budget_or_default, spread_bytes_from_environment, threads_from_environment
 from ckptforge.storage import Storage
-from ckptforge_workers.engine import conversion
+from ckptforge_workers.engine import conversion, sharing
 from ckptforge_workers.engine.conversion import RunOptions
-from ckptforge_workers.engine.runtime import coded_faults, exact_arithmetic
+from ckptforge_workers.engine.resuming import ShelfBoard
+from ckptforge_workers.engine.runtime import coded_faults
 from ckptforge_workers.engine.transforming import Transformed
 from ckptforge_workers.streaming.blocks import cut
 from ckptforge_workers.streaming.evaluator import Evaluator
 from ckptforge_workers.streaming.files import OutputFile, Values
 from ckptforge_workers.streaming.pipeline import fill_block
 from ckptforge_workers.tensors import CPU, LazyTensor
-from ckptforge_workers.tensors.lazy import new_buffer
+from ckptforge_workers.tensors.bits import bits_of, new_buffer
+from ckptforge_workers.tensors.on_demand import exact_arithmetic, torch
 
 RecipeLike = Recipe | Mapping[str, Any]
 _LOAD_BLOCK = 32 * 2**20
@@ -36,6 +38,7 @@ def convert(
 ) -> Manifest:
     """Run a recipe. Raises ConversionError, and then leaves the output's place as it was.
 
+    A large conversion that is interrupted, or fails in passing, leaves hidden shards for the next call to go on from.
     An interrupt that comes too late is raised once the output is finished, with the manifest as its `manifest`.
     """
     budget = memory_budget_or_default(memory_budget)
@@ -43,7 +46,7 @@ def convert(
         budget, device, on_progress=on_progress or (lambda _: None), threads=threads_from_environment()
     )
     with coded_faults(), exact_arithmetic():
-        return conversion.convert(Recipe.parse(recipe), options)
+        return sharing.convert(Recipe.parse(recipe), options, spread_bytes_from_environment(), ShelfBoard)
 
 
 def plan(recipe: RecipeLike, *, memory_budget: int | str | None = None) -> Plan:
@@ -78,8 +81,8 @@ def load(
 
 
 def _materialize(piece: Values, evaluator: Evaluator) -> torch.Tensor:
-    value = torch.empty(piece.tensor.shape, dtype=piece.tensor.dtype)
+    value = torch.empty(piece.tensor.shape, dtype=piece.tensor.dtype.in_torch)
     for block in cut(OutputFile(piece.name, [piece]), _LOAD_BLOCK):
-        data = value.view(-1).view(torch.uint8)[block.offset : block.offset + block.size]
+        data = bits_of(value).view("u1")[block.offset : block.offset + block.size]
         fill_block(block, data, new_buffer, evaluator)
     return value

@@ -8,13 +8,13 @@ from ckptforge.errors import ConversionError
 from ckptforge.recipe import Recipe
 from ckptforge.storage import Storage
 from ckptforge_workers.checkpoint import Checkpoint
+from ckptforge_workers.engine.adapter_summary import AdapterSummary, summarize_adapters
 from ckptforge_workers.engine.gate import pass_gate
 from ckptforge_workers.engine.intentions import Intentions
 from ckptforge_workers.engine.reports import summarize
 from ckptforge_workers.engine.runtime import coded_faults
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.readers.opening import open_source
-from ckptforge_workers.tensors import dtype_name
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Inspection:
     format: str
     facts: dict[str, int | str]  # stage, ranks, step and the like
     model_type: str | None
+    adapters: list[AdapterSummary]
     check: str  # what the gate would say of it, converted with no steps
     parameters: int  # a tie counts once, here and in the bytes
     bytes_by_dtype: dict[str, int]
@@ -49,6 +50,7 @@ def inspect_source(source: Mapping[str, Any]) -> Inspection:
             format=origin.format,
             facts=dict(origin.facts),
             model_type=model_type if isinstance(model_type, str) else None,
+            adapters=summarize_adapters(checkpoint),
             check=_verdict(checkpoint),
             parameters=model.parameters,
             bytes_by_dtype=model.bytes_by_dtype,
@@ -57,8 +59,7 @@ def inspect_source(source: Mapping[str, Any]) -> Inspection:
             lineage=[entry.model_dump(mode="json") for entry in checkpoint.lineage],
             warnings=list(map(str, origin.findings)),
             tensors={
-                name: TensorSummary(tensor.shape, dtype_name(tensor.dtype))
-                for name, tensor in checkpoint.tensors.items()
+                name: TensorSummary(tensor.shape, tensor.dtype.name) for name, tensor in checkpoint.tensors.items()
             },
         )
 

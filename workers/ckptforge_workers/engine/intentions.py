@@ -6,6 +6,7 @@ from ckptforge.recipe.steps.base import Step
 from ckptforge.recipe.steps.editing import Rename, SetConfig
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description import fitting
+from ckptforge_workers.description.view import View
 from ckptforge_workers.naming import is_adapter_tensor, unwrap
 from ckptforge_workers.quantization import quantized_by
 
@@ -15,6 +16,7 @@ _LAYOUT_STEPS = ("keep", "drop", "fuse", "split", "rename", "split_frozen")
 @dataclass
 class Intentions:
     absent: set[str] = field(default_factory=set)  # names in memory
+    reshaped: set[str] = field(default_factory=set)  # names in memory too
     named: set[str] = field(default_factory=set)  # the checkpoint's names
     fields: set[str] = field(default_factory=set)  # of the config
     is_part: bool = False
@@ -40,4 +42,11 @@ class Intentions:
             self.named |= {
                 name for name in new if name not in old and (wraps or unwrap(name) == name or is_adapter_tensor(name))
             }
+            if gone:
+                left = fitting.view_of(after, deliberate=self.named)
+                self.reshaped |= {live for live in gone.intersection(left.misshapen) if not _alike(live, view, left)}
             self.is_part |= step.op in ("keep", "drop") and bool(gone or not view.model)
+
+
+def _alike(live: str, one: View, other: View) -> bool:
+    return one.shapes.get(live) == other.shapes.get(live)

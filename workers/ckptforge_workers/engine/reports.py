@@ -8,7 +8,7 @@ from ckptforge.schemas.messages import group_by_layer
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.quantization import packed_names
 from ckptforge_workers.quantization.encoding import Encoded
-from ckptforge_workers.tensors import LazyTensor, dtype_name
+from ckptforge_workers.tensors import LazyTensor
 
 _MOST_LABELS = 200
 _MOST_MODULES = 24
@@ -61,7 +61,7 @@ def summarize(checkpoint: Checkpoint) -> ModelSummary:
 
 
 def _type_name(tensor: LazyTensor) -> str:
-    return tensor.scheme if isinstance(tensor, Encoded) and not tensor.is_float else dtype_name(tensor.dtype)
+    return tensor.scheme if isinstance(tensor, Encoded) and not tensor.is_float else tensor.dtype.name
 
 
 def _parameters(checkpoint: Checkpoint, first_names: Mapping[LazyTensor, str]) -> int:

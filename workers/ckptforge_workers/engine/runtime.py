@@ -1,28 +1,28 @@
-"""The process that a conversion runs in: its device, its torch settings, its memory and its faults."""
+"""The process that a conversion runs in: its device, its memory and its faults."""
+
+from __future__ import annotations
 
 import logging
+import platform
 import re
 import resource
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from ckptforge.errors import ConversionError
 from ckptforge_workers.tensors import CPU
+from ckptforge_workers.tensors.on_demand import is_loaded, torch
 
 log = logging.getLogger(__name__)
-_settings_lock = threading.Lock()
-_callers_settings: list[tuple[int, str]] = []
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, *, computes: bool = True) -> str:
+    """`cpu` or `cuda:N`. Without arithmetic to do, `auto` does not look for a GPU."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
         raise ConversionError("invalid_recipe", f"{name!r} is not a device. Use auto, cpu, cuda or cuda:N.")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu" or (name == "auto" and not (computes and torch.cuda.is_available())):
         return CPU
     index = int(name.partition(":")[2] or 0)
     if index >= torch.cuda.device_count():
@@ -35,7 +35,7 @@ def choose_device(name: str) -> torch.device:
             raise ConversionError("unsupported_feature", f"{message} Install a build for it, or use the device `cpu`.")
         log.warning("%s The CPU is used instead.", message)
         return CPU
-    return device
+    return str(device)
 
 
 def _fault_of_first_kernel(device: torch.device) -> str | None:
@@ -49,34 +49,15 @@ def _fault_of_first_kernel(device: torch.device) -> str | None:
     return None
 
 
-@contextmanager
-def exact_arithmetic() -> Iterator[None]:
-    """One thread for each kernel and no TF32, so that results depend on neither. The caller's settings come back."""
-    with _settings_lock:
-        # Conversions may overlap in one process; the last to end restores what the first found.
-        mine = _callers_settings[0] if _callers_settings else (torch.get_num_threads(), _matmul_precision())
-        _callers_settings.append(mine)
-        torch.set_num_threads(1)
-        torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        with _settings_lock:
-            threads, precision = _callers_settings.pop()
-            if not _callers_settings:
-                torch.set_num_threads(threads)
-                torch.set_float32_matmul_precision(precision)
-
-
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # raised once torch's newer switch for TF32 has been used
-        return "high"
+def arithmetic_of(device: str) -> str:
+    """Where this differs, so may the rounding of what is computed."""
+    on_cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{torch.__version__} {on_cpu if device == CPU else torch.cuda.get_device_name(device)}"
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+    is_torchs = is_loaded() and isinstance(error, torch.OutOfMemoryError)
+    return is_torchs or isinstance(error, MemoryError) or "allocate memory" in str(error)
 
 
 @contextmanager

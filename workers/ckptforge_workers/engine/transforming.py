@@ -9,16 +9,18 @@ from typing import Any
 from ckptforge import limits
 from ckptforge.errors import ConversionError
 from ckptforge.recipe import Recipe
+from ckptforge.recipe.recipe import with_each_model
 from ckptforge.recipe.source import Source
+from ckptforge.recipe.steps.lora import LoraStep
 from ckptforge.schemas.manifest import LoadCheck, SourceFile, StepReport
-from ckptforge.storage import Storage
+from ckptforge.storage import Storage, locations
 from ckptforge.storage.file_names import CONFIG, single_file_of
 from ckptforge_workers.checkpoint import Checkpoint
 from ckptforge_workers.description.ties import tied_again
 from ckptforge_workers.description.view import View
 from ckptforge_workers.engine.gate import pass_gate
 from ckptforge_workers.engine.intentions import Intentions
-from ckptforge_workers.engine.output_dtypes import with_output_dtype
+from ckptforge_workers.engine.output_dtypes import with_output_dtype, with_wide_weights_kept
 from ckptforge_workers.engine.reports import report_step, summarize
 from ckptforge_workers.findings import Findings
 from ckptforge_workers.quantization.encoding import Encoded
@@ -30,6 +32,8 @@ from ckptforge_workers.streaming.non_finite import Leeway, leeway_of
 from ckptforge_workers.tensors.dtypes import BY_NAME
 from ckptforge_workers.writers.formats import WRITERS
 
+_Choice = tuple[str, int | str | None, str | None]
+
 
 class Transformed:
     """The checkpoint as it is to be written. `as_folder` is for a result that a loader will be pointed at."""
@@ -38,6 +42,7 @@ class Transformed:
         self._recipe, self._storage = recipe, storage
         strict = "finite" in recipe.verify
         self.findings = Findings([code for code in recipe.allow if not (strict and code == "non_finite")])
+        self._saves: dict[_Choice, dict[str, Any]] = {}
         self._steps: list[tuple[str, StepContext, StepReport]] = []
         dtype = "float32" if recipe.output.quantization else recipe.output.dtype  # so that values are rounded once
         self._dtype = BY_NAME[dtype] if dtype else None
@@ -60,7 +65,13 @@ class Transformed:
             self.checkpoint = writer.translate(view, recipe.output, self.findings)
             self._left_out += view.leftover
         else:
-            self.checkpoint = with_output_dtype(view.checkpoint.without(self._left_out), self._dtype)
+            checkpoint = with_wide_weights_kept(view, self._dtype).without(self._left_out)
+            self.checkpoint = with_output_dtype(checkpoint, self._dtype)
+
+    @property
+    def computes(self) -> bool:
+        """Whether any value takes arithmetic. Moving and rounding stored ones does not."""
+        return not all(tensor.stored_as for tensor in self.checkpoint.tensors.values())
 
     def _after_steps(self, checkpoint: Checkpoint, intentions: Intentions | None) -> Checkpoint:
         if intentions and self._recipe.source.trainable_only:
@@ -83,10 +94,30 @@ class Transformed:
 
     def _open(self, source: Source, adapter_will_do: bool = True) -> Checkpoint:
         checkpoint = open_source(source, self._storage)
+        self._note_saves(source, checkpoint.origin.source)
         require_whole(checkpoint, adapter_will_do=adapter_will_do)
+        adapters = [step.adapter for step in self._recipe.steps if isinstance(step, LoraStep) and step.adapter]
+        read = {locations.normalize(adapter.uri) for adapter in adapters}
         for finding in checkpoint.origin.findings:
-            self.findings.add(finding)
+            if finding.unless_read not in read:
+                self.findings.add(finding)
         return checkpoint
+
+    def _note_saves(self, asked: Source, found: Source) -> None:
+        self._saves.setdefault(_choice(asked), {"checkpoint": found.checkpoint, "tag": found.tag})
+        if asked.base and found.base:
+            self._note_saves(asked.base, found.base)
+
+    def _resolved_recipe(self) -> Recipe:
+        """It names the saves that were read, those of adapters and other models too."""
+        steps = with_each_model(
+            self._recipe.steps, lambda model, _: self._saves.get(_choice(model)) if isinstance(model, Source) else None
+        )
+        return self._recipe.model_copy(update={"source": self._origin.source, "steps": steps})
+
+    @property
+    def samples(self) -> list[dict[str, tuple[float, ...]]]:
+        return [context.samples for _, context, _ in self._steps]
 
     def after_write(self) -> None:
         for label, context, _ in self._steps:
@@ -98,7 +129,7 @@ class Transformed:
         """The fields that a plan and a manifest share."""
         sources = sorted(self._storage.opened.values(), key=lambda entry: entry.uri)
         return {
-            "recipe": self._recipe.model_copy(update={"source": self._origin.source}).model_dump(mode="json"),
+            "recipe": self._resolved_recipe().model_dump(mode="json"),
             "source_format": self._origin.format,
             "sources": [SourceFile(uri=entry.uri, size=entry.size, version=entry.version) for entry in sources],
             "steps": [report.model_copy(update={"details": context.details}) for _, context, report in self._steps],
@@ -107,6 +138,10 @@ class Transformed:
             "model": summarize(self.checkpoint).model_copy(update={"left_out": self._left_out}),
             "check": self._check,
         }
+
+
+def _choice(source: Source) -> _Choice:
+    return source.uri, source.checkpoint, source.tag
 
 
 @contextmanager
@@ -125,8 +160,10 @@ def _require_no_new_codes(checkpoint: Checkpoint, findings: Findings) -> None:
 
 def _require_writable_names(checkpoint: Checkpoint) -> None:
     if not checkpoint.tensors:
-        raise ConversionError("tensor_not_found", "No tensor is left to write.")
+        message = "No tensor is left to write. Check the patterns of `keep` and `drop`."
+        raise ConversionError("tensor_not_found", message)
     limits.require_within(len(checkpoint.tensors), limits.TENSORS, "The number of tensors to write")
     for name in checkpoint.tensors:
         if not name or re.search("[\x00\ud800-\udfff]", name):
-            raise ConversionError("invalid_recipe", f"A tensor would be named {name!a}, which is not a valid name.")
+            message = f"A tensor would be named {name!a}, which is not a valid name. Rename it."
+            raise ConversionError("invalid_recipe", message)

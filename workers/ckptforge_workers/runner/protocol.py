@@ -6,6 +6,7 @@ The process sends `Progress`, `MAY_PUBLISH` and at last one `Ending`. The answer
 from dataclasses import dataclass
 
 from ckptforge.ledger.leases import Lease
+from ckptforge.ledger.workers import Identity
 from ckptforge.settings import Settings
 
 MAY_PUBLISH = "may publish?"
@@ -15,4 +16,4 @@ MAY_PUBLISH = "may publish?"
 class Assignment:
     lease: Lease
     settings: Settings
-    device: str
+    worker: Identity

@@ -15,9 +15,11 @@ from celery.exceptions import SecurityWarning
 from ckptforge.errors import ConversionError
 from ckptforge.ledger import Ledger
 from ckptforge.ledger.database import LedgerUnavailable
+from ckptforge.ledger.leases import Lease
 from ckptforge.ledger.workers import Identity
 from ckptforge.scheduling.attempts import Attempt
 from ckptforge.scheduling.broker import TASK, Broker, queue_name
+from ckptforge.scheduling.heartbeat import Heartbeat
 from ckptforge.scheduling.housekeeping import Housekeeping, repeat
 from ckptforge.settings import Settings
 from ckptforge.storage.s3_client import service_definitions
@@ -25,7 +27,7 @@ from ckptforge_workers.description.client import start_helper
 from ckptforge_workers.runner.children import Child
 from ckptforge_workers.runner.consumer import QuietWorker, SteadyConsumer, WakeOften
 from ckptforge_workers.runner.protocol import Assignment
-from ckptforge_workers.runner.supervisor import supervise
+from ckptforge_workers.runner.supervisor import supervised
 
 log = logging.getLogger(__name__)
 
@@ -81,12 +83,28 @@ class Worker:
         log.info("Worker %s is ready on %s.", self._identity.id, self._identity.device)
 
     def _run_waiting_jobs(self) -> None:
-        leases = self._ledger.leases
         with self._busy, suppress(LedgerUnavailable):  # this worker is notified again once the ledger is back
-            while not self._stopping.is_set() and (lease := leases.claim(self._identity)):
-                with Attempt(leases, lease, self._settings, self._stopping) as attempt:
-                    assignment = Assignment(lease, self._settings, self._identity.device)
-                    attempt.conclude(supervise(assignment, attempt, self._stopping))
+            while not self._stopping.is_set():
+                if lease := self._ledger.leases.claim(self._identity):
+                    self._hold(lease)
+                elif lease := self._ledger.helpers.claim(self._identity):
+                    self._help(lease)
+                else:
+                    return
+
+    def _hold(self, lease: Lease) -> None:
+        with (
+            Attempt(self._ledger.leases, lease, self._settings, self._stopping) as attempt,
+            supervised(Assignment(lease, self._settings, self._identity), attempt, self._stopping) as ending,
+        ):
+            attempt.conclude(ending)
+
+    def _help(self, lease: Lease) -> None:
+        with (
+            Heartbeat(self._ledger.helpers.renew, lease, self._settings.lease_seconds) as heartbeat,
+            supervised(Assignment(lease, self._settings, self._identity), heartbeat, self._stopping) as ending,
+        ):
+            self._ledger.helpers.leave(lease, ending.error)
 
 
 def _probe(device: str) -> tuple[str, str]:

@@ -59,13 +59,18 @@ def run_forward(files: Mapping[str, File], warn: Callable[[str], None]) -> None:
 
 
 def _as_local_folder(files: Mapping[str, File], scratch: Path) -> Path:
-    if not files[CONFIG].store.remote:
-        return Path(files[CONFIG].uri).parent
+    """Linked or copied, since on a disk too the files can be staged in several folders."""
+    folder = scratch / "model"
+    folder.mkdir()
     for name, file in files.items():
-        if "/" not in name:  # transformers reads no subfolder
-            with (scratch / name).open("wb") as copy:
+        if "/" in name:  # transformers reads no subfolder
+            continue
+        if file.store.remote:
+            with (folder / name).open("wb") as copy:
                 copy.writelines(chunks(file))
-    return scratch
+        else:
+            (folder / name).symlink_to(file.uri)
+    return folder
 
 
 def _try_in_child(folder: Path, verdict: Path) -> dict[str, str]:
