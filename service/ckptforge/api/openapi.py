@@ -8,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from ckptforge.recipe.request import JobRequest
 from ckptforge.schemas.jobs import Problem, Webhook
+from ckptforge.schemas.outputs import PruneRequest, ShareRequest
 
 _SCHEMAS = "#/components/schemas/{model}"
 _WEBHOOK = {
@@ -23,7 +24,8 @@ _WEBHOOK = {
 def describe(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
         document = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
-        _, taken = models_json_schema([(JobRequest, "validation"), (Problem, "validation")], ref_template=_SCHEMAS)
+        bodies = (JobRequest, PruneRequest, ShareRequest, Problem)
+        _, taken = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMAS)
         _, sent = models_json_schema([(Webhook, "serialization")], ref_template=_SCHEMAS)
         document["components"]["schemas"] |= taken["$defs"] | {"Webhook": sent["$defs"]["Webhook"]}
         app.openapi_schema = {**document, "webhooks": {"job.finished": _WEBHOOK}}

@@ -9,10 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from ckptforge.api.access import authenticate
+from ckptforge.api.access import TheCaller, authenticate
 from ckptforge.api.bodies import polled
 from ckptforge.api.problems import documented
 from ckptforge.api.service import TheService
+from ckptforge.errors import ConversionError
 from ckptforge.ledger import Ledger
 from ckptforge.ledger.records import SECONDS_BUCKETS
 from ckptforge.schemas.jobs import Workers
@@ -46,14 +47,16 @@ def is_ready(service: TheService) -> dict[str, str | int]:
 
 
 @_guarded.get("/v1/workers", response_model=Workers, responses={304: {"description": "Unchanged."}})
-def list_workers(request: Request, service: TheService) -> Response:
+def list_workers(request: Request, service: TheService, caller: TheCaller) -> Response:
     """Live workers with their devices and jobs, and the length of the queue."""
-    return polled(request, service.ledger.workers.show())
+    return polled(request, service.ledger.workers.show(caller.only_owner))
 
 
 @_guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-def metrics(service: TheService) -> Response:
+def metrics(service: TheService, caller: TheCaller) -> Response:
     """For Prometheus. The figures come from the ledger, so every copy of the API gives the same ones."""
+    if caller.only_owner:
+        raise ConversionError("access_denied", "The metrics count every key's jobs, so they need an admin's key.")
     return Response(generate_latest(_LedgerCollector(service.ledger)), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -16,9 +16,13 @@ from ckptforge.schemas.jobs import FieldFault, Problem
 MEDIA_TYPE = "application/problem+json"
 _STATUS_BY_CODE = {
     "unauthorized": 401,
+    "invalid_link": 401,
     "access_denied": 403,
     "not_found": 404,
     "not_finished": 409,
+    "output_busy": 409,
+    "output_changed": 409,
+    "link_expired": 410,
     "output_gone": 410,
     "body_too_large": 413,
     "queue_full": 429,
@@ -58,13 +62,14 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> Response:
         # FastAPI's own reply repeats the input, which may hold a secret.
-        detail = " ".join(f"{finding['loc'][1]}: {finding['msg']}." for finding in error.errors())
+        faults = ((finding["loc"][1], finding["msg"].removeprefix("Value error, ")) for finding in error.errors())
+        detail = " ".join(f"{name}: {fault}." for name, fault in faults)
         return problem(ConversionError("invalid_request", detail))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         code = HTTPStatus(error.status_code).phrase.lower().replace(" ", "_")
-        message = f"{error.detail}. /openapi.json lists the routes."
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. /openapi.json lists the routes."
         return problem(ConversionError(code, message), error.status_code, error.headers)
 
     @app.exception_handler(Exception)

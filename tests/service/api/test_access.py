@@ -108,7 +108,7 @@ def test_roots_bind_files_found_through_a_location(tmp_path):
     source = shutil.copytree(EXAMPLE, tmp_path / "inside/source")
     (tmp_path / "private.json").write_text("{}")
     (source / "tokenizer.json").symlink_to(tmp_path / "private.json")
-    storage = Settings.checked({"read_roots": str(tmp_path / "inside")}).storage()
+    storage = Settings.checked({"read_roots": str(tmp_path / "inside")}).storage(None)
     with refused("access_denied", "tokenizer.json"):
         conversion.prepare(Recipe.parse({"source": source}), RunOptions(2**24, "cpu", storage))
 

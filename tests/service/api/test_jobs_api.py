@@ -15,6 +15,7 @@ from ckptforge.schemas.manifest import Manifest, Plan
 from tests.support.checks import EXAMPLE
 from tests.support.ledgers import run_next_job
 from tests.support.servers import free_port
+from tests.support.service import fetch
 
 REQUEST = {"recipe": {"source": str(EXAMPLE)}}
 
@@ -156,7 +157,7 @@ def test_a_file_in_a_bucket_is_a_redirect_under_the_public_name(open_api, bucket
     job = run(api, f"{bucket.uri}/out")
     reply = api.get(f"/v1/jobs/{job['id']}/files/model.safetensors")
     assert (reply.status_code, httpx.URL(reply.headers["location"]).host) == (307, "localhost")
-    assert httpx.get(reply.headers["location"]).content == bucket.get("out/model.safetensors")
+    assert fetch(reply.headers["location"]).content == bucket.get("out/model.safetensors")
 
 
 def test_metrics_count_jobs_and_bytes(api):

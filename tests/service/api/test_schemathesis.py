@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.support.checks import EXAMPLE
+from tests.support.servers import PATIENCE_SECONDS
 from tests.support.service import Service
 
 
@@ -15,7 +16,8 @@ def test_no_request_gives_a_server_error(tmp_path, postgresql):
         service.submit({"source": str(EXAMPLE)})
         options = shlex.split(
             "--checks not_a_server_error,response_schema_conformance --phases examples,fuzzing --max-examples 25 "
-            "--seed 1 --generation-database none --suppress-health-check all --max-redirects 0"
+            "--seed 1 --generation-database none --suppress-health-check all --max-redirects 0 "
+            f"--request-timeout {PATIENCE_SECONDS}"
         )
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.url}/openapi.json", *options]
         done = subprocess.run(
