@@ -1,9 +1,10 @@
 """`ckptforge jobs`."""
 
 from contextlib import suppress
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 import typer
 from typer import Argument, Option
@@ -15,6 +16,7 @@ from ckptforge.schemas.progress import Status
 
 app = typer.Typer(no_args_is_help=True)
 JobId = Annotated[str, Argument(metavar="JOB", help="A job's id.", show_default=False)]
+_Moment = Annotated[str | None, Option(metavar="DATE", help="Local time, unless it has a zone.")]
 _CANCEL_SECONDS = 10
 _Status = StrEnum("_Status", get_args(Status))  # type: ignore[misc]  # typer takes no list of literals
 
@@ -34,27 +36,48 @@ def _about() -> None:
 
 @app.command("list")
 def list_jobs(
+    words: Annotated[list[str] | None, Argument(help="To look for in locations, labels, steps and errors.")] = None,
     status: Annotated[list[_Status] | None, Option(help="May be repeated.")] = None,
     metadata: remote.Labels = None,
+    owner: Annotated[str | None, Option(metavar="NAME", help="A key's name.")] = None,
+    source: Annotated[str | None, Option(metavar="LOCATION", help="What it reads, or a folder above.")] = None,
+    output: Annotated[str | None, Option(metavar="LOCATION", help="Where it writes, or a folder above.")] = None,
+    created_after: _Moment = None,
+    created_before: _Moment = None,
+    batch: Annotated[str | None, Option(metavar="ID", help="A batch's jobs, in step order.")] = None,
+    run: Annotated[str | None, Option(metavar="NAME", help="A run's jobs, in step order.")] = None,
     limit: Annotated[int, Option(min=0, metavar="N", help="How many at most; 0 for all.")] = 20,
     url: remote.Url = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List jobs, newest first.
+    """List the jobs that pass every filter, newest first.
 
     \b
     ckptforge jobs list --status queued --status running
-    ckptforge jobs list --metadata run=exp7 --json
+    ckptforge jobs list llama --owner alice --created-after 2026-03-01
+    ckptforge jobs list --run exp7 --json
     """
     with remote.connected(url, as_json) as client:
-        statuses = [each.value for each in status or ()]
-        jobs = list(client.jobs(statuses, metadata=remote.parse_labels(metadata), limit=limit + 1 if limit else None))  # type: ignore[arg-type]
+        filters: dict[str, Any] = {
+            "search": " ".join(words or ()),
+            "status": [each.value for each in status or ()],
+            "metadata": remote.parse_labels(metadata),
+            "owner": owner,
+            "source": source,
+            "output": output,
+            "created_after": created_after and _moment(created_after),
+            "created_before": created_before and _moment(created_before),
+            "batch": batch,
+            "run": run,
+            "order": "step" if batch or run else None,
+        }
+        jobs = list(client.jobs(**filters, limit=limit + 1 if limit else None, abridged=not as_json))
     shown = jobs[:limit] if limit else jobs
     if as_json:
         say_json({"data": [job.model_dump(mode="json") for job in shown], "has_more": len(jobs) > len(shown)})
         return
     if not jobs:
-        note("No job matches." if status or metadata else "No jobs yet. `ckptforge submit` makes one.")
+        note("No job matches." if any(filters.values()) else "No jobs yet. `ckptforge submit` makes one.")
         return
     say(f"{'JOB':<26}{'STATUS':<17}{'CREATED':<18}OUTPUT")
     for job in shown:
@@ -65,6 +88,14 @@ def list_jobs(
             say(f"  warning: {warning}")
     if len(jobs) > len(shown):
         note("There are more; raise --limit.")
+
+
+def _moment(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text.strip()).astimezone()
+    except (ValueError, OverflowError):
+        message = f"{text!r} is not a date. Write it as 2026-03-01, or as '2026-03-01 09:30'."
+        raise ConversionError("invalid_setting", message) from None
 
 
 @app.command()

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from ckptforge.recipe import Recipe
 
 Base = Annotated[str | None, Option("--base", help="A model that gives what the checkpoint left out.")]
-CheckpointNumber = Annotated[str | None, Option("--checkpoint", metavar="N|latest", help="In a run folder: which.")]
+CheckpointNumber = Annotated[
+    str | None, Option("--checkpoint", metavar="N|latest|all", help="In a run folder: which. `all` is for submit.")
+]
 Tag = Annotated[str | None, Option("--tag", "-t", help="The DeepSpeed tag. Default: the one that `latest` names.")]
 Key = Annotated[str | None, Option("--key", help="The state dict's dotted key in a wrapper.")]
 Weights = Annotated[str | None, Option("--weights", metavar="master|module", help="Which of DeepSpeed's copies.")]
@@ -32,7 +34,8 @@ _SOURCE_FIELDS = ("base", "checkpoint", "tag", "key", "weights", "trainable_only
 def _recipe_parameters(
     source: Annotated[str | None, Argument(help="A checkpoint: a path, s3:// or hf://.", show_default=False)] = None,
     output: Annotated[
-        str | None, Argument(help="A folder, or one .safetensors, .pt or .gguf file.", show_default=False)
+        str | None,
+        Argument(help="A folder, one .safetensors, .pt or .gguf file, or hf://owner/name.", show_default=False),
     ] = None,
     recipe: Annotated[str | None, Option(metavar="FILE", help="A JSON or YAML recipe; - for stdin.")] = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: as stored.")] = None,
@@ -58,6 +61,7 @@ def _recipe_parameters(
         Option("--max-shard-size", "--max_shard_size", metavar="SIZE", help="Default: 5GB; none for one file."),
     ] = None,
     replace: Annotated[bool, Option("--replace", help="Replace an earlier ckptforge output.")] = False,
+    public: Annotated[bool, Option("--public", help="For hf://: let the repository be public.")] = False,
     verify: Annotated[list[str] | None, Option(metavar="CHECK", help="finite, readback or forward.")] = None,
     allow: Annotated[list[str] | None, Option(metavar="CODE", help="Override the refusal that names it.")] = None,
 ) -> None:
@@ -98,6 +102,8 @@ def build_recipe(given: dict[str, Any]) -> "Recipe":
         "if_exists": given["replace"] and "replace",
     }
     _override(document, "output", output)
+    if given["public"]:
+        _set(document, "output", {"private": False})
     if str(given["max_shard_size"]).lower() in ("none", "null") and given["max_shard_size"]:
         document["output"]["max_shard_size"] = None
     steps = [{"op": "merge_lora", "adapter": adapter} for adapter in given["lora"] or ()]
@@ -128,8 +134,12 @@ def _quantize(document: dict[str, Any], name: str, format: str | None) -> None:
 
 def _override(document: dict[str, Any], section: str, values: dict[str, Any]) -> None:
     if chosen := {name: value for name, value in values.items() if value}:
-        written = document.get(section) or {}
-        document[section] = {**(written if isinstance(written, dict) else {"uri": written}), **chosen}
+        _set(document, section, chosen)
+
+
+def _set(document: dict[str, Any], section: str, values: dict[str, Any]) -> None:
+    written = document.get(section) or {}
+    document[section] = {**(written if isinstance(written, dict) else {"uri": written}), **values}
 
 
 def _extend(document: dict[str, Any], section: str, items: list[Any]) -> None:

@@ -29,10 +29,14 @@ def connected(url: str | None, as_json: bool) -> Iterator["Client"]:
 
 
 def parse_labels(given: list[str] | None) -> dict[str, str]:
+    labels: dict[str, str] = {}
     for label in given or ():
-        if "=" not in label:
+        key, equals, value = map(str.strip, label.partition("="))
+        if not equals:
             raise ConversionError("invalid_setting", f"--metadata takes KEY=VALUE, not {label!r}.")
-    return dict(label.split("=", 1) for label in given or ())
+        if labels.setdefault(key, value) != value:
+            raise ConversionError("invalid_setting", f"--metadata gives {key} twice, and a label has one value.")
+    return labels
 
 
 def follow(job: "Job", seconds: float | None) -> "Job":
@@ -72,6 +76,10 @@ def show_job(job: "Job", as_json: bool) -> None:
         say_json(job.model_dump(mode="json"))
         return
     say(f"Job     {job.id}: {describe_state(job)}")
+    if job.owner:
+        say(f"Owner   {job.owner}")
+    if job.batch:
+        say(f"Batch   {job.batch}, step {job.step}")
     if job.metadata:
         say(f"Labels  {', '.join(f'{key}={value}' for key, value in job.metadata.items())}")
     if job.result:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -55,6 +56,9 @@ def reporting_errors(as_json: bool, status: int | None = None) -> Iterator[None]
 @contextmanager
 def progress_bar() -> Iterator[Callable[[Progress], None]]:
     """Drawn only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
     from rich import progress as rich
     from rich.console import Console
 

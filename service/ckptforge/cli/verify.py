@@ -15,7 +15,8 @@ def verify(
 ) -> None:
     """Check a finished output against its manifest.
 
-    Every file is read and hashed. The exit status is 1 if one is missing, changed or not listed.
+    Every file is read and hashed. The exit status is 1 if one is missing, changed or not listed. A README
+    or picture that was added later is no fault.
     """
     from ckptforge.publication.audit import audit
 
@@ -30,6 +31,8 @@ def verify(
             say(f"changed   {name} {change}")
         for name in found.unlisted:
             say(f"unlisted  {name}")
+        for name in found.documents:
+            say(f"document  {name}")
         verdict = "matches" if found.intact else "does not match"
         listed = f"{found.files:,} file{'s' * (found.files != 1)}, {format_size(found.bytes)}"
         say(f"{found.uri} {verdict} its manifest ({listed}).")

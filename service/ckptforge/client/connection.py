@@ -53,7 +53,7 @@ class Connection:
     ) -> None:
         self.url = _checked_url(url or os.environ.get("CKPTFORGE_URL") or _DEFAULT_URL)
         self.timeout, self.retry_seconds, self._transport = timeout, retry_seconds, transport
-        key = (os.environ.get("CKPTFORGE_API_KEY", "") if api_key is None else api_key).strip()
+        key = (os.environ.get("CKPTFORGE_API_KEY", "") if api_key is None else api_key).lstrip("\ufeff").strip()
         if not re.fullmatch("[ -~]*", key):
             raise ConversionError("invalid_setting", "The API key holds a character that a header cannot carry.")
         self._credentials = {"Authorization": f"Bearer {key}"} if key else {}
@@ -115,7 +115,7 @@ class Connection:
 
 def _checked_url(text: str) -> str:
     try:
-        url = httpx.URL(text.strip())
+        url = httpx.URL(text.strip().partition("/#/")[0])  # as the dashboard's address bar has it
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.query or url.fragment:

@@ -28,9 +28,20 @@ def download(
     names: list[str] | None,
     on_progress: Callable[[Progress], object] | None,
 ) -> list[Path]:
-    manifest = _manifest_of(job)
-    files = _chosen(manifest, names)
     single_file = single_file_of(job.recipe["output"]["uri"])
+    return download_files(connection, route, _manifest_of(job), single_file, folder, names, on_progress)
+
+
+def download_files(
+    connection: Connection,
+    route: str,
+    manifest: Manifest,
+    single_file: str | None,
+    folder: Path,
+    names: list[str] | None,
+    on_progress: Callable[[Progress], object] | None,
+) -> list[Path]:
+    files = _chosen(manifest, names)
     folder = folder.expanduser()
     paths = {name: _within(folder, name) for name in [*files, manifest_name(single_file)]}
     record = paths.pop(manifest_name(single_file))

@@ -10,6 +10,7 @@ from ckptforge.client.staging import Stage
 from ckptforge.errors import ConversionError
 from ckptforge.hooks.faults import log
 from ckptforge.hooks.holding import Hold
+from ckptforge.recipe.numbering import JOB_ID
 from ckptforge.storage import Storage, locations
 from ckptforge.storage.file_names import is_weights
 from ckptforge.storage.store import Entry
@@ -38,7 +39,7 @@ class Delivery:
             return None
         recipe = self.ticket.request["recipe"]
         uri = recipe["output"]["uri"]
-        is_shared = uri and "{job_id}" not in uri and recipe["output"]["if_exists"] != "error"
+        is_shared = uri and JOB_ID not in uri and recipe["output"]["if_exists"] != "error"
         return (uri, recipe["training"]["run"]) if is_shared else None
 
     def shares_output_with(self, other: "Delivery") -> bool:
@@ -87,6 +88,8 @@ class Delivery:
         if self.ticket.request is None:  # another node submits
             self._release()
         elif not self.job and may_submit and self._is_all_staged():
+            if self.hold.damage():  # asking the service may have taken long. The next turn gives the save up
+                return
             self._may_have_job = True  # even if the reply is lost
             self._take(self.client.submit(**self.ticket.request, idempotency_key=self.ticket.key))
         if self.job and self.job.finished:

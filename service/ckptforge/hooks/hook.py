@@ -116,9 +116,8 @@ class Hook:
             return None
         own = [(name, listings[keeper][name]) for name, keeper in keepers.items() if save.is_part(name)]
         if not own:
-            raise ConversionError(
-                "source_not_found", f"Nothing is at {save.path}. A hook needs a save on a local disk."
-            )
+            causes = "It was not saved to a local disk, or was rotated away in favour of an earlier run's higher steps."
+            raise ConversionError("source_not_found", f"Nothing is at {save.path}. {causes}")
         if absent := [name for name in names if not (name in contents.added or (save.path.parent / name).exists())]:
             message = (
                 f'Only other nodes have {listing(absent, 3)}. With no shared disk, give the hook stage="s3://...".'

@@ -11,6 +11,7 @@ from ckptforge.hooks.origins import named_base
 from ckptforge.hooks.quantized import dequantize_step
 from ckptforge.hooks.saves import Save
 from ckptforge.recipe import Recipe
+from ckptforge.recipe.numbering import JOB_ID, STEP, require_well_typed
 from ckptforge.recipe.request import JobRequest
 from ckptforge.recipe.validation import validate
 from ckptforge.schemas.documents import parse_json_object
@@ -63,7 +64,8 @@ class Template:
         rest["metadata"] = {"run": "", **rest.get("metadata", {}), "step": 0, SAVE_LABEL: ""}
         self.text = validate(JobRequest, {"recipe": recipe.absolute(), **rest}).model_dump_json()
         uri = recipe.output.uri
-        self.has_one_output = uri is not None and "{step}" not in uri and "{job_id}" not in uri
+        require_well_typed(uri)
+        self.has_one_output = uri is not None and STEP not in uri and JOB_ID not in uri
         self.has_base = recipe.source.base is not None
         self.stripped_prefix = "".join(step.prefix for step in recipe.steps if step.op == "strip_prefix")
 
@@ -77,7 +79,7 @@ class Template:
         if output["uri"]:
             if self._may_replace:
                 output["if_exists"] = "own_run"
-            output["uri"] = output["uri"].replace("{step}", str(save.step))
+            output["uri"] = output["uri"].replace(STEP, str(save.step))
         labels |= {"run": training.run if labels["run"] == "" else labels["run"], "step": save.step, SAVE_LABEL: key}
         return request | {"temporary_copy": copy}
 

@@ -45,7 +45,7 @@ def test_a_dry_run_shows_its_plan_and_has_no_files(cli, tmp_path):
     assert "dry run" in cli("jobs", "download", job["id"], tmp_path, "--json", status=1)["error"]["message"]
 
 
-def test_cancel_and_retry(cli):
+def test_cancel_and_retry(cli, slow_replies_count):
     job_id = cli("submit", EXAMPLE, "--device", "cuda").strip()
     assert cli("jobs", "show", job_id, "--wait-seconds", 0, "--json", status=3)["error"]["code"] == "not_finished"
     assert cli("jobs", "cancel", job_id, "--json")["status"] == "canceled"

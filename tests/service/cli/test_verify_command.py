@@ -37,7 +37,7 @@ def output(source, tmp_path):
 
 
 def test_an_intact_output_is_verified_without_torch(output):
-    code = "import sys; sys.modules['torch'] = None; from ckptforge_workers.cli.app import main; main()"
+    code = "import sys; sys.modules['torch'] = None; from ckptforge.cli.app import main; main()"
     result = subprocess.run([sys.executable, "-c", code, "verify", output], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "matches its manifest (3 files" in result.stdout
@@ -61,6 +61,17 @@ def test_hidden_files_and_an_output_inside_are_no_fault(output):
     (output / ".gitattributes").touch()
     convert({"source": output, "output": output / "again"})
     assert faults(output) == {}
+
+
+def test_documents_that_are_added_later_are_no_fault(output):
+    (output / "images").mkdir()
+    for name in ("README.md", "LICENSE", "images/loss.png"):
+        (output / name).write_text("for people")
+    assert faults(output) == {}
+    assert "document  README.md" in verify(output).stdout
+    for name in ("README.bin", "vocab.txt", "images/model.safetensors"):
+        (output / name).touch()
+    assert faults(output) == {"unlisted": ["README.bin", "images/", "vocab.txt"]}
 
 
 def test_a_single_file(source, tmp_path):

@@ -42,7 +42,7 @@ def test_wait_raises_the_jobs_error_and_retry_makes_a_new_job(client, service):
     assert (again.retry_of, again.id == job.id) == (job.id, False)
 
 
-def test_a_wait_that_runs_out_leaves_the_job_and_a_cancel_ends_it(client):
+def test_a_wait_that_runs_out_leaves_the_job_and_a_cancel_ends_it(client, slow_replies_count):
     job = park(client)
     with refused("not_finished", "queued", "cuda") as caught:
         job.wait(0.3)
@@ -53,7 +53,7 @@ def test_a_wait_that_runs_out_leaves_the_job_and_a_cancel_ends_it(client):
 
 
 def test_lists_go_across_pages(client, monkeypatch):
-    monkeypatch.setattr("ckptforge.client.jobs._PAGE", 2)
+    monkeypatch.setattr("ckptforge.client.client._PAGE", 2)
     labels = {"run": uuid4().hex, "kept": True}
     ids = [park(client, metadata=labels).id for _ in range(5)][::-1]
     assert [job.id for job in client.jobs(metadata=labels)] == ids

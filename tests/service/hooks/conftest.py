@@ -3,10 +3,11 @@ import pytest
 from tests.support.service import Service
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def service(tmp_path_factory, seaweedfs):
     with Service(tmp_path_factory.mktemp("service"), {"AWS_ENDPOINT_URL": seaweedfs.url}) as running:
-        running.start_api(workers=1)
+        running.start_api()
+        running.start_worker()
         yield running
 
 

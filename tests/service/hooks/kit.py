@@ -51,7 +51,15 @@ def rows():
     return [{"input_ids": ids, "labels": ids} for ids in torch.randint(37, (32, 8))]
 
 
+def _age_earlier_saves(run_folder):
+    """The Trainer rotates by step, not by time, saves that are under a second apart. Real runs never are."""
+    for save in run_folder.glob("checkpoint-*"):
+        earlier = save.stat().st_mtime - 10
+        os.utime(save, (earlier, earlier))
+
+
 def make_trainer(model, folder, callbacks, **changes):
+    _age_earlier_saves(folder / "run")
     quiet = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False, "use_cpu": True}
     saving = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1}
     learning = {"per_device_train_batch_size": 2, "learning_rate": 0.01, "optim": "adamw_torch"}

@@ -3,6 +3,7 @@
 The frameworks are slow to import, so that is done once and the ranks are forked.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import deepspeed
 import lightning
 import torch
 import torch.distributed as dist
+from huggingface_hub import constants
 from lightning.pytorch.callbacks import ModelCheckpoint
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
@@ -26,6 +28,7 @@ from tests.support.servers import free_port
 
 # An optional speed-up that needs a compiler; gloo does the same work.
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+constants.HF_HUB_OFFLINE = True
 ZERO3 = {
     "train_micro_batch_size_per_gpu": 2,
     "zero_optimization": {"stage": 3, "reduce_bucket_size": 50_000, "stage3_param_persistence_threshold": 0},
@@ -115,5 +118,6 @@ def launch(name, folder, options):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each rank copies and walks every object whenever its framework collects garbage
     for run in json.loads(sys.argv[1]):
         launch(*run)

@@ -14,6 +14,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.service.hooks.kit import flush, held_steps, llama, loaded, recorded
+from tests.support import warm
 from tests.support.buckets import Prefix
 from tests.support.checks import assert_identical
 from tests.support.servers import ROOT, free_port
@@ -41,8 +42,8 @@ def runs(service, stage):
         folder = top / f"{name}-{state}"
         folder.mkdir(parents=True)
         arguments.append([name, str(folder), {**options, "output": "out/{step}", "metadata": {"run": folder.name}}])
-    environment = os.environ | ON_CPU | {"HF_HUB_OFFLINE": "1", "AWS_ENDPOINT_URL": stage.client.meta.endpoint_url}
-    command = [sys.executable, "-m", "tests.service.hooks.runs", json.dumps(arguments)]
+    environment = os.environ | ON_CPU | {"AWS_ENDPOINT_URL": stage.client.meta.endpoint_url}
+    command = [*warm.python("training"), "-m", "tests.service.hooks.runs", json.dumps(arguments)]
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=800)
 
     def finished(name):

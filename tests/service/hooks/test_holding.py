@@ -2,7 +2,10 @@
 
 import errno
 import json
+import os
 import shutil
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +21,12 @@ from tests.support.checks import EXAMPLE, refused
 from tests.support.servers import wait_until
 
 
+def write_now(original, path):
+    """A disk's clock is coarse, and might give two saves one time."""
+    shutil.copyfile(original, path)
+    os.utime(path, ns=(time.time_ns(),) * 2)
+
+
 class Loop:
     """Stands in for a DeepSpeed loop, with the files of a real save. The service starts out of reach."""
 
@@ -25,7 +34,7 @@ class Loop:
         self.switch, self.folder, self.run = Switch(service, up=False), folder, folder / "run"
 
     def save(self, tag, **options):
-        shutil.copytree(EXAMPLE / "global_step3", self.run / tag, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        shutil.copytree(EXAMPLE / "global_step3", self.run / tag, dirs_exist_ok=True, copy_function=write_now)
         shutil.copyfile(EXAMPLE / "config.json", self.run / "config.json")
         (self.run / "latest").write_text(tag)
         self.tell(**options)
@@ -86,9 +95,21 @@ def test_a_tag_that_every_save_rewrites_is_copied(loop):
     assert loop.jobs() == [(1, "succeeded"), (2, "succeeded")]
 
 
-def test_a_save_that_was_written_over_is_not_converted(loop, caplog):
+def test_a_save_that_was_written_over_is_not_converted(loop, caplog, monkeypatch):
+    """The hook found it whole, and was waiting for the service when it happened."""
+    is_asking, is_back, send = threading.Event(), threading.Event(), loop.switch.handle_request
+
+    def once_back(request):
+        is_asking.set()
+        is_back.wait()
+        return send(request)
+
+    monkeypatch.setattr(loop.switch, "handle_request", once_back)
+    loop.switch.up = True
     loop.save("global_step1")
+    wait_until(is_asking.is_set, "the hook's first request")
     loop.save("global_step1")
+    is_back.set()
     assert loop.jobs() == [(1, "succeeded")]
     assert "written over by a later save" in caplog.text
 

@@ -16,7 +16,7 @@ LORA = {"r": 2, "target_modules": ["q_proj", "up_proj"], "init_lora_weights": Fa
 
 
 def train(loop, service, folder, base, **options):
-    live = get_peft_model(base, LoraConfig(**LORA))
+    live = get_peft_model(base, LoraConfig(**LORA)).train()  # Lightning leaves the mode as it finds it
     LOOPS[loop](folder, 1, None, None, {"client": service.url, "output": folder / "out", "wait": True, **options}, live)
     return live
 

@@ -134,7 +134,8 @@ def test_copies_go_though_nobody_waits(service, folder, bucket):
     staged = ConvertCallback(switch.client, output=folder / "staged", stage=f"{bucket.uri}/stage")
     make_trainer(llama(), folder, [Recorder(folder), held, staged], max_steps=4).train()
     switch.up = False
-    wait_until(lambda: not bucket.names("stage") and not list(folder.glob(f"run/{HELD}/**/*.safetensors")), "room")
+    wait_until(lambda: not bucket.names("stage"), "the staged copies to go")
+    wait_until(lambda: not list(folder.glob(f"run/{HELD}/**/*.safetensors")), "room", ignoring=[FileNotFoundError])
     for output in ("held", "staged"):
         assert_identical(loaded(folder / output), recorded(folder, 4))
     flush(service, folder / "run")

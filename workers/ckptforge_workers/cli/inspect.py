@@ -51,6 +51,8 @@ def _show(found: "Inspection") -> None:
     say(f"Format  {', '.join([found.format, *(f'{name} {value}' for name, value in found.facts.items())])}")
     kind = f"{found.model_type}, " if found.model_type else ""
     say(f"Model   {kind}{len(found.tensors):,} tensors, {found.parameters:,} parameters")
+    for adapter in found.adapters:
+        say(f"Adapter {adapter}")
     say(f"Check   {found.check}")
     say(f"Dtypes  {', '.join(f'{name} {format_size(size)}' for name, size in found.bytes_by_dtype.items())}")
     for line in at_most(list(map(listing, found.ties)), _MOST_TIES):

@@ -1,7 +1,9 @@
 """`ckptforge serve`."""
 
+import resource
 import signal
 import socket
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -10,9 +12,11 @@ from ckptforge.cli.terminal import reporting_errors
 from ckptforge.errors import ConversionError
 from ckptforge_workers.runner.stops import stop_signals
 
+_DESCRIPTORS = 65_536
+
 
 def serve(
-    host: Annotated[str, typer.Option(help="Anything but loopback needs CKPTFORGE_API_KEYS.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="Anything but loopback needs a key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     workers: Annotated[int, typer.Option(min=0, max=256, help="0 for the API alone.")] = 1,
 ) -> None:
@@ -24,7 +28,7 @@ def serve(
 
     \b
     ckptforge serve
-    CKPTFORGE_API_KEYS=secret ckptforge serve --host 0.0.0.0 --workers 0
+    ckptforge keys add alice && ckptforge serve --host 0.0.0.0 --workers 0
     """
     import logging
 
@@ -39,9 +43,10 @@ def serve(
     with reporting_errors(as_json=False):
         settings = Settings.from_environment()
         configure_logging(settings.log_format)
-        if not (settings.api_keys or is_loopback(host)):
-            message = f"Listening on {host} would let anyone run jobs. Set CKPTFORGE_API_KEYS, or use 127.0.0.1."
-            raise ConversionError("invalid_setting", message)
+        if not (settings.api_keys or settings.has_keys_file or is_loopback(host)):
+            advice = "Run `ckptforge keys add NAME`, set CKPTFORGE_API_KEYS, or use 127.0.0.1."
+            raise ConversionError("invalid_setting", f"Listening on {host} would let anyone run jobs. {advice}")
+        _allow_many_connections()
         listener = _listen(host, port)
         config = uvicorn.Config(
             create_app(settings),
@@ -60,6 +65,13 @@ def serve(
             signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
         with LocalWorkers(workers):
             server.run([listener])
+
+
+def _allow_many_connections() -> None:
+    """Each waiting client holds a descriptor, and shells often allow only 1,024 unless asked."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(_DESCRIPTORS, most % 2**63)), most))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ckptforge.cli import recipes, remote
+from ckptforge.cli import batches, recipes, remote
 from ckptforge.cli.terminal import JsonFlag, note
+from ckptforge.errors import ConversionError
 
 
 @recipes.takes_recipe
@@ -26,13 +27,17 @@ def submit(
 ) -> None:
     """Have the service convert a checkpoint, and print the job's id.
 
+    With --checkpoint all it makes a batch, one job for each checkpoint of a run, and prints the batch's id.
     The API key, if the service needs one, is read from CKPTFORGE_API_KEY.
 
     \b
     ckptforge submit runs/exp7/checkpoint-500 s3://models/exp7 --dtype bf16 --wait
     ckptforge submit runs/exp7/checkpoint-500 --stage s3://scratch/staging --wait
+    ckptforge submit runs/exp7 's3://models/exp7/{step}' --checkpoint all --wait
     ckptforge submit --recipe recipe.yaml --metadata run=exp7 --json
     """
+    from ckptforge.recipe.numbering import wants_every_save
+
     waits = wait or dry_run or wait_seconds is not None  # a plan is of no use unseen
     with remote.connected(url, as_json) as client:
         recipe, staged = recipes.build_recipe(arguments), None
@@ -43,8 +48,15 @@ def submit(
             "metadata": remote.parse_labels(metadata),
             "webhook_url": webhook_url,
         }
+        if wants_every_save(recipe):
+            if stage:
+                message = "--stage uploads one checkpoint, not `all`. Put the run where the workers can read it."
+                raise ConversionError("invalid_setting", message)
+            batch = client.submit_batch(recipe, **request, idempotency_key=idempotency_key)
+            batches.show_submitted(batch, waits, wait_seconds, as_json)
+            return
         if stage:
-            from ckptforge_workers.cli.staging import StagedInputs
+            from ckptforge.cli.staging import StagedInputs
 
             staged = StagedInputs(recipe, stage, idempotency_key)
             next(client.jobs(limit=1), None)  # a wrong URL or key should show before a long upload

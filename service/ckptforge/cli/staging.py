@@ -3,12 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
+from ckptforge.cli.installation import workers_part
 from ckptforge.cli.terminal import note, progress_bar
-from ckptforge.client import inputs
 from ckptforge.client.staging import Stage, checked_stage
 from ckptforge.errors import ConversionError
 from ckptforge.recipe import Recipe
@@ -16,15 +16,9 @@ from ckptforge.recipe.recipe import with_each_model
 from ckptforge.recipe.source import Source
 from ckptforge.schemas.fields import Model
 from ckptforge.schemas.progress import Progress
-from ckptforge.storage import File, Storage, locations
-from ckptforge.storage.file_names import ADAPTER_CONFIG, SHARD, TRAINER_STATE, is_input, is_weights, leads_to_weights
+from ckptforge.storage import Storage, locations
 from ckptforge.storage.reading import chunks
 from ckptforge.storage.store import Entry
-from ckptforge_workers.checkpoint import Checkpoint
-from ckptforge_workers.description.client import Undescribed
-from ckptforge_workers.description.model import family_of
-from ckptforge_workers.readers.opening import read_source
-from ckptforge_workers.readers.sniffing import is_checkpoint
 
 
 class StagedInputs:
@@ -59,7 +53,8 @@ class StagedInputs:
 
     def _staged(self, model: Model, field: str) -> dict[str, str]:
         if isinstance(model, Source) and locations.scheme(model.uri) == "file":
-            return {"uri": self._place(Path(model.uri), _files_of(model, is_base=field == "base"))}
+            files = workers_part("inputs", "--stage, which opens each input first,").files_of(model, field == "base")
+            return {"uri": self._place(Path(model.uri), files)}
         if (config := getattr(model, "adapter_config", None)) and locations.scheme(config) == "file":
             return {"adapter_config": self._place(Path(config), {Path(config)})}
         return {}
@@ -114,33 +109,3 @@ class StagedInputs:
             self._exists = False
         except ConversionError as error:
             note(f"warning: {error.message}")
-
-
-def _files_of(source: Source, is_base: bool) -> set[Path]:
-    """Those that reading it opens, its custom code, and whatever was trained along with an adapter."""
-    storage = Storage()
-    checkpoint = read_source(source, storage, config_will_do=is_base)
-    adapter_config = checkpoint.origin.beside(ADAPTER_CONFIG)
-    opened = [storage.open(entry) for entry in storage.opened.values()]
-    # In search of oddly named weights, the reader looks into other files too.
-    files = {Path(file.uri) for file in opened if is_input(file.name) or is_checkpoint(file)}
-    files |= {Path(file.uri) for file in checkpoint.files.values() if isinstance(file, File)}
-    for folder in (Path(each.uri) for each in checkpoint.origin.folders):
-        files.update(inputs.side_files(folder))
-        files.update(inputs.adapter_companions(folder) if adapter_config else ())
-    more = _extra_files(checkpoint, files)
-    if any(finding.code == "masters_differ" for finding in checkpoint.origin.findings):
-        more.append(TRAINER_STATE)  # without it the service would not compare them
-    return files | {Path(file.uri) for name in more if (file := checkpoint.origin.beside(name))}
-
-
-def _extra_files(checkpoint: Checkpoint, chosen: set[Path]) -> list[str]:
-    """The weights that the config's class loads from files of their own. Asking takes seconds, so it is done last."""
-    origin = checkpoint.origin
-    others = (name for folder in origin.folders for name in folder.file_names if Path(folder.uri, name) not in chosen)
-    if any(is_weights(name) and not (leads_to_weights(name) or SHARD.fullmatch(name)) for name in others):
-        base = origin.source.base
-        with suppress(Undescribed, ConversionError):  # the service has the last word, and may alone reach the base
-            config = checkpoint.config or (read_source(base, Storage(), config_will_do=True).config if base else {})
-            return list(family_of(config).extra_files)
-    return []

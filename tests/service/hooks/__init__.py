@@ -1,0 +1,1 @@
+"""A package, so that its service is stopped once its tests are over."""
