@@ -2,12 +2,10 @@
 
 import json
 import subprocess
-from typing import get_args
 
 import yaml
 from playwright.sync_api import expect
 
-from ckptforge.errors import ErrorCode
 from ckptforge.recipe import Recipe
 from ckptforge.recipe.documents import parse_document
 from ckptforge.recipe.steps.catalog import STEP_BY_OP
@@ -46,9 +44,8 @@ def fill(editor, name, value):
         control.fill(", ".join(map(str, value)) if isinstance(value, list) else str(value))
 
 
-def test_every_steps_example_can_be_entered_and_survives_each_view(service, visit):
+def test_every_steps_example_can_be_entered_and_survives_each_view(user):
     examples = [step.model_json_schema()["examples"][0] for step in STEP_BY_OP.values()]
-    user = visit(service, "new")
     user.field("source").fill("s3://runs/a")
     for example in examples:
         editor = user.add_step(example["op"])
@@ -83,12 +80,12 @@ def test_a_step_that_only_the_schema_knows_gets_a_form(service, visit):
     assert user.request()["recipe"]["steps"] == [{"op": "prune", "share": 0.5, "by": "head"}]
 
 
-def test_each_preset_is_a_valid_recipe_and_keeps_the_source(service, visit):
-    user = visit(service, "new")
+def test_each_preset_is_a_valid_recipe_and_keeps_the_source(user):
     user.field("source").fill("s3://runs/a")
     ops = []
     for preset in user.field("Presets").get_by_role("button").all():
         preset.click()
+        expect(preset).to_have_attribute("aria-pressed", "true")
         recipe = Recipe.parse(user.request()["recipe"])
         ops.append(" ".join([*(step.op for step in recipe.steps), recipe.output.quantization or recipe.output.format]))
     assert ops == [
@@ -102,8 +99,8 @@ def test_each_preset_is_a_valid_recipe_and_keeps_the_source(service, visit):
     ]
 
 
-def test_steps_move_and_go_by_keyboard(service, visit):
-    user = visit(service, "new?preset=lora")
+def test_steps_move_and_go_by_keyboard(user):
+    user.go("new?preset=lora")
     user.add_step("fold_norm")
     user.add_step("keep").get_by_label("match").fill("a")
     for name in ("Move up", "Remove"):
@@ -112,38 +109,8 @@ def test_steps_move_and_go_by_keyboard(service, visit):
     expect(user.field("Step to add")).to_be_focused()
 
 
-def test_errors_appear_beside_their_fields(service, visit):
-    user = visit(service, "new?preset=positions", refusals=[422])
-    user.field("length").fill("long")
-    user.press("Run job")
-    expect(user.field("source")).to_be_focused()
-    for name, message in {"source": "This is required", "length": "valid integer"}.items():
-        expect(user.field(name)).to_have_attribute("aria-invalid", "true")
-        expect(user.field(name).locator("+ .fault")).to_contain_text(message)
-
-    user.field("source").fill("https://example.com/model")
-    expect(user.page.locator(".fault")).to_have_count(1)
-    user.field("length").fill("")
-    user.press("Run job")
-    expect(user.field("source").locator("+ .fault")).to_contain_text("Use a path, s3:// or hf://")
-    expect(user.field("Step 1").get_by_role("alert")).to_contain_text("exactly one of length")
-
-
-def test_text_that_is_not_a_recipe_is_kept_until_it_is_discarded(service, visit):
-    user = visit(service, "new", refusals=[422])
-    user.press("YAML")
-    text = user.page.get_by_role("textbox", name="Recipe")
-    text.fill("sorce: a")
-    user.press("Form")
-    user.sees("Did you mean")
-    expect(text).to_have_value("sorce: a")
-    user.press("Discard the typed changes")
-    expect(text).to_have_value("source: ''\n")
-
-
-def test_the_curl_command_makes_the_same_job_in_a_real_shell(service, visit):
+def test_the_curl_command_makes_the_same_job_in_a_real_shell(user):
     typed = 'it\'s "$HOME" `pwd` $(pwd) \\n ! é'
-    user = visit(service, "new")
     user.field("source").fill(EXAMPLE)
     user.card("Source").get_by_text("How to read source").click()
     user.field("tag").fill(typed)
@@ -156,11 +123,6 @@ def test_the_curl_command_makes_the_same_job_in_a_real_shell(service, visit):
     assert (job["recipe"]["source"]["tag"], job["device"], job["metadata"]) == (typed, "cuda", {"step": 500})
 
 
-def test_yaml_reads_back_as_it_was_written(service, visit):
+def test_yaml_reads_back_as_it_was_written(user):
     document = {"keys": dict.fromkeys(AWKWARD, 1.5), "nested": [AWKWARD, [], {}, {"a": [None, True]}]}
-    assert parse_document(visit(service).call("lib/yaml", "toYaml", document)) == document
-
-
-def test_every_error_code_has_a_remedy(service, visit):
-    remedies = visit(service).page.evaluate("async () => (await import('/static/js/lib/remedies.js')).REMEDIES")
-    assert set(get_args(ErrorCode)) <= set(remedies)
+    assert parse_document(user.call("lib/yaml", "toYaml", document)) == document

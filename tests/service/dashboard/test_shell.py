@@ -1,53 +1,33 @@
-"""The list, polling, keys and themes, and how the files are served."""
+"""Keys, outages, a proxy and themes, and how the files are served."""
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.service.dashboard.visitor import EXAMPLE
-from tests.support.service import Service
-
-KEY = "a-key-for-the-tests"
-
-
-@pytest.fixture(scope="module")
-def locked(tmp_path_factory, seaweedfs):
-    """A service with a key and, at first, no worker."""
-    with Service(tmp_path_factory.mktemp("locked"), seaweedfs.environment, api_keys=KEY) as service:
-        service.start_api()
-        yield service
-
-
-def enter_key(user, key):
-    user.field("API key").fill(key)
-    user.page.keyboard.press("Enter")
-
-
-def queue(service, count, **metadata):
-    """No worker here has a GPU, so these wait."""
-    return [service.submit({"source": EXAMPLE}, device="cuda", metadata=metadata) for _ in range(count)]
+from tests.service.dashboard.stage import behind_prefix
+from tests.service.dashboard.visitor import EXAMPLE, KEY, on_both_screens
+from tests.support.service import fetch
 
 
 def test_a_new_user_enters_a_key_and_downloads_from_disk_and_bucket(locked, bucket, visit):
     user = visit(locked, refusals=[401])
-    enter_key(user, "wrong")
+    user.enter_key("wrong")
     user.sees("did not accept that key")
-    enter_key(user, KEY)
+    user.enter_key(key := locked.keys["newcomer"])
     user.sees("No jobs yet")
     user.sees("None is running, so jobs wait")
     user.page.get_by_role("link", name="Consolidate ZeRO").click()
     user.field("source").fill(EXAMPLE)
     command = user.copy("the curl command")
     assert "Bearer $CKPTFORGE_API_KEY" in command
-    assert KEY not in command
+    assert key not in command
     user.press("Run job")
     user.sees("No worker is running")
 
-    locked.start_worker()
+    locked.work()
     on_disk = user.download("model.safetensors")
     user.press("Edit and run again")
     user.field("uri").fill(f"{bucket.uri}/out")
-    user.press("Run job")
+    user.have_run()
     assert user.download("model.safetensors") == bucket.get("out/model.safetensors") == on_disk
 
     user.page.reload()
@@ -58,76 +38,84 @@ def test_a_new_user_enters_a_key_and_downloads_from_disk_and_bucket(locked, buck
     expect(user.page.get_by_role("alert")).to_have_count(0)
 
 
-def test_a_key_outlives_its_tab_only_on_request(locked, visit):
+@pytest.mark.parametrize("is_sent", [False, True])
+def test_a_refusal_that_comes_late_spares_the_key_that_was_typed_since(locked, visit, is_sent):
+    user, held = visit(locked, "new", refusals=[401]), []
+    user.page.route("**/v1/workers", lambda route: held.append(route), times=1)
+    user.go("").field("API key").fill(KEY)
+    if is_sent:
+        user.press("Continue")
+    user.wait_until(lambda: held, "the request without a key")
+    with user.page.expect_request_finished(lambda request: request == held[0].request):
+        held[0].continue_()
+    if not is_sent:
+        expect(user.field("API key")).to_have_value(KEY)
+        user.press("Continue")
+    user.press("Workers")
+    expect(user.card("Queue")).to_be_visible()
+    expect(user.control("Forget key")).to_be_visible()
+
+
+def test_a_form_that_loads_as_the_user_leaves_keeps_nobody(user):
+    expect(user.field("source")).to_be_visible()
+    user.page.evaluate("dispatchEvent(new Event('hashchange')); location.hash = '#/workers'")
+    expect(user.card("Queue")).to_be_visible()
+
+
+@on_both_screens
+def test_a_key_outlives_its_tab_only_on_request_and_is_forgotten_in_every_tab(locked, visit):
     first = visit(locked, refusals=[401])
-    enter_key(first, KEY)
-    first.sees("Workers")
+    first.enter_key(KEY)
+    first.sees("Queue")
     second = visit(locked, refusals=[401])
     second.field("Remember on this device").check()
-    enter_key(second, KEY)
-    visit(locked).sees("Workers")
+    second.enter_key(KEY)
+    third = visit(locked, refusals=[401])
+    third.sees("Queue")
+
+    third.press("Forget key")
+    for user in (first, second, third):
+        user.sees("Enter an API key")
+        assert user.page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
-def test_an_outage_is_announced_and_ends_by_itself(locked, visit):
-    user = visit(locked, refusals=[401, "net::ERR_"])
-    enter_key(user, KEY)
-    user.sees("Workers")
-    locked.api.kill()
-    locked.api.wait()
-    user.sees("The service is out of reach")
-    expect(user.card("Workers")).to_be_visible()
-    locked.start_api()
-    expect(user.page.locator("#offline")).to_be_empty()
+@on_both_screens
+def test_an_outage_is_announced_and_ends_by_itself(service, tiny, visit):
+    watcher, author = (visit(service, route, refusals=["net::ERR_"]) for route in ("", "new"))
+    watcher.sees("Queue")
+    author.field("source").fill(tiny)
+    service.stop_api()
+    try:
+        author.press("Run job")
+        for user in (watcher, author):
+            user.catch_up()
+            expect(user.page.locator("#offline")).to_contain_text("The service is out of reach")
+        expect(watcher.card("Queue")).to_be_visible()
+    finally:
+        service.start_api()
+    for user in (watcher, author):
+        expect(user.page.locator("body")).not_to_contain_text("out of reach")
+    author.sees("The service is back")
+    author.press("Run job")
+    author.sees_status("Queued")
 
 
-def test_filters_and_pages(service, visit):
-    ids = queue(service, 23, test="paging")
-    service.http.post(f"/v1/jobs/{ids[-1]}/cancel")
-    user = visit(service, "?metadata.test=paging")
-    rows = user.page.locator("tbody tr")
-    user.sees("No live worker takes cuda jobs")
-    expect(user.card("Queue")).to_contain_text(f"GPU{service.get('/v1/workers')['queued']['cuda']}")
-    for name, count in [("Older", 3), ("Newer", 20), ("Canceled", 1), ("Queued", 20), ("Older", 2), ("Failed", 0)]:
-        user.press(name)
-        expect(rows).to_have_count(count)
-    user.sees("No jobs match")
-    user.page.go_back()
-    expect(rows.last).to_have_attribute("data-key", ids[0])
-
-
-def test_polls_use_etags_and_keep_scroll_and_focus(service, visit):
-    ids = queue(service, 18, test="focus")
-    user = visit(service, "?metadata.test=focus")
-    link = user.page.locator(f"tr[data-key={ids[2]}] a").first
-    link.focus()
-    top = link.bounding_box()["y"]
-    assert user.page.evaluate("scrollY") > 0
-    with user.page.expect_response(lambda reply: "/v1/jobs?" in reply.url and reply.status == 304):
-        pass
-    queue(service, 1, test="focus")
-    expect(user.page.locator("tbody tr")).to_have_count(19)
-    expect(link).to_be_focused()
-    assert link.bounding_box()["y"] == pytest.approx(top, abs=1)
-
-
-def test_a_hidden_tab_rests(service, visit):
-    user = visit(service, "new")
-    user.page.clock.install()
-    # Headless Chromium calls every tab visible.
-    set_hidden = """hidden => {
-        Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
-        document.dispatchEvent(new Event("visibilitychange"));
-    }"""
-    user.page.evaluate(set_hidden, True)
-    user.go("?metadata.test=hidden").sees("No jobs match")
-    requests = []
-    user.page.on("request", lambda request: requests.append(request.url))
-    user.page.clock.run_for(60_000)
-    queue(service, 1, test="hidden")
-    user.sees("No jobs match")
-    assert requests == []
-    user.page.evaluate(set_hidden, False)
-    expect(user.page.locator("tbody tr")).to_have_count(1)
+def test_all_works_under_a_proxys_prefix(service, tiny, folder, visit):
+    with behind_prefix(service, "/tools/forge") as url:
+        user = visit(service, "new", url=url)
+        user.field("source").fill(tiny)
+        user.field("uri").fill(str(folder / "out"))
+        assert f"{url}/v1/jobs" in user.copy("the curl command")
+        user.have_run()
+        assert user.download("model.safetensors") == (folder / "out/model.safetensors").read_bytes()
+        user.press("Share")
+        user.press("Make a link")
+        assert fetch(f"{user.copy('the link')}/files").json()["name"] == "out"
+        user.press("Close")
+        user.press("Jobs")
+        user.sees("Queue")
+        assert user.page.url == f"{url}/#/"
+        user.page.goto("about:blank")
 
 
 def test_the_theme_follows_the_system_until_one_is_chosen(service, visit):
@@ -143,16 +131,16 @@ def test_the_theme_follows_the_system_until_one_is_chosen(service, visit):
 
 @pytest.mark.parametrize(("path", "media_type"), [("/", "text/html"), ("/static/js/main.js", "text/javascript")])
 def test_files_need_no_key_and_carry_the_policy(locked, path, media_type):
-    reply = httpx.get(locked.url + path).raise_for_status()
+    reply = fetch(locked.url + path).raise_for_status()
     assert reply.headers["content-type"].startswith(media_type)
     assert reply.headers["x-content-type-options"] == "nosniff"
     policy = dict(rule.split(" ", 1) for rule in reply.headers["content-security-policy"].split("; "))
     assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
     assert policy["script-src"] == policy["style-src"] == policy["connect-src"] == "'self'"
-    assert httpx.get(locked.url + path, headers={"If-None-Match": reply.headers["etag"]}).status_code == 304
+    assert fetch(locked.url + path, headers={"If-None-Match": reply.headers["etag"]}).status_code == 304
 
 
 @pytest.mark.parametrize("name", ["missing.js", "js", "..%2F__init__.py"])
 def test_nothing_else_is_served(locked, name):
-    reply = httpx.get(f"{locked.url}/static/{name}")
+    reply = fetch(f"{locked.url}/static/{name}")
     assert (reply.status_code, reply.json()["code"]) == (404, "not_found")

@@ -1,11 +1,16 @@
 // Shows the page that the address names. A page gets a signal that aborts when the user leaves it.
 
+import { currentAddress } from "./lib/address.js";
 import { apiKey, connection } from "./lib/api.js";
-import { h } from "./lib/dom.js";
+import { h, ignoreStrayClicks } from "./lib/dom.js";
 import { jobPage } from "./pages/job.js";
 import { jobsPage } from "./pages/jobs.js";
 import { keyPage } from "./pages/key.js";
 import { newJobPage } from "./pages/new-job.js";
+import { runPage } from "./pages/run.js";
+import { workersPage } from "./pages/workers.js";
+
+const PAGES = { "/new": newJobPage, "/run": runPage, "/workers": workersPage };
 
 const main = document.querySelector("main");
 const offline = document.getElementById("offline");
@@ -29,21 +34,34 @@ function show(page, options) {
 }
 
 function route() {
-  const [path, search] = location.hash.slice(1).split("?");
+  const { path, query } = currentAddress();
   const id = path.match(/^\/jobs\/([\w-]+)$/)?.[1];
-  const section = path === "/new" ? "#/new" : "#/";
-  for (const link of document.querySelectorAll(".bar nav a")) link.ariaCurrent = link.hash === section ? "page" : null;
-  show(id ? jobPage : path === "/new" ? newJobPage : jobsPage, { id, query: new URLSearchParams(search) });
+  const links = [...document.querySelectorAll(".bar nav a")];
+  const current = links.find(({ hash }) => hash === `#${path}`) ?? links[0];
+  for (const link of links) link.ariaCurrent = link === current ? "page" : null;
+  show(id ? jobPage : (PAGES[path] ?? jobsPage), { id, query });
 }
 
-connection.onUnauthorized = () => show(keyPage, { onEntered: route });
+connection.onUnauthorized = () => {
+  // Several calls may be refused, and a later one must not wipe what is being typed.
+  if (shown !== keyPage) show(keyPage, { onEntered: route });
+};
 connection.onOutage = (reason) => {
   const message = reason ? `${reason} What you see may be out of date. Trying again…` : "";
   if (offline.textContent !== message) offline.textContent = message;
 };
-forgetKey.onclick = () => {
+
+function lock() {
   apiKey.forget();
   show(keyPage, { onEntered: route });
+}
+const otherTabs = new BroadcastChannel("ckptforge.lock");
+otherTabs.onmessage = lock;
+forgetKey.onclick = () => {
+  otherTabs.postMessage(null);
+  lock();
 };
+
+ignoreStrayClicks();
 addEventListener("hashchange", route);
 route();

@@ -3,13 +3,13 @@
 // Each takes a slot: {name, pointer, schema, value, set, required, example}. `pointer` is where the service's
 // errors will point, and `set` stores a new value, with undefined for "not given".
 
-import { h } from "../lib/dom.js";
+import { h, PLAIN_INPUT } from "../lib/dom.js";
 import { isMapping } from "../lib/json.js";
 import { button, prose } from "../parts/widgets.js";
-import { ofType, recordOf, shorthandOf, variants } from "./schema.js";
+import { ofType, recordOf, shorthandOf, takesAnything, variants } from "./schema.js";
 import { fromText, toText } from "./text.js";
 
-const PLAIN_INPUT = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
+const MOST_ROWS = 12;
 
 export function field(slot) {
   const list = ofType(slot.schema, "array");
@@ -80,9 +80,22 @@ function textInput({ schema, value, set, example, required }, label) {
   const fallback = toText(schema, schema.default ?? undefined) || (isList ? "comma-separated" : "");
   const placeholder = sample === undefined ? fallback : `e.g. ${toText(schema, sample)}`;
   const onEmpty = required && ofType(schema, "string") ? "" : undefined; // `rename` may replace with nothing
-  const oninput = ({ target }) => set(target.value ? fromText(schema, target.value) : onEmpty);
-  return h("input", { ...PLAIN_INPUT, value: toText(schema, value), placeholder, oninput, "aria-label": label });
+  const text = toText(schema, value);
+  const takesLines = takesAnything(schema) || text.includes("\n"); // an <input> drops line breaks
+  const typed = () => (takesLines ? control.value : control.value.trim());
+
+  function oninput() {
+    if (takesLines) control.rows = rowsFor(control.value);
+    set(typed() ? fromText(schema, typed()) : onEmpty);
+  }
+  const attributes = { ...PLAIN_INPUT, placeholder, oninput, "aria-label": label };
+  const control = takesLines
+    ? h("textarea", { ...attributes, rows: rowsFor(text) }, text)
+    : h("input", { ...attributes, value: text, onchange: () => (control.value = typed()) });
+  return control;
 }
+
+const rowsFor = (text) => Math.min(text.split("\n").length, MOST_ROWS);
 
 function select({ schema, value, set, required }, choices) {
   const unset = required ? "Choose…" : (schema.default ?? null) === null ? "default" : String(schema.default);
@@ -147,8 +160,8 @@ function rows(slot, items, blank, draw, store) {
 
   function change(edit, index) {
     edit();
-    store(items);
     redraw();
+    store(items);
     (holder.children[index].querySelector("input") ?? add).focus();
   }
 
@@ -186,9 +199,27 @@ function mappingField(slot) {
       input.placeholder ||= part;
       return input;
     });
-  const store = (pairs) => {
-    const given = pairs.filter(([key, value]) => key !== undefined || value !== undefined);
-    slot.set(Object.fromEntries(given.map(([key = "", value = ""]) => [key, value])));
-  };
-  return rows(slot, Object.entries(slot.value ?? {}), () => [], draw, store);
+  const pairs = Array.isArray(slot.value) ? slot.value : Object.entries(slot.value ?? {});
+
+  function store() {
+    const given = pairs.filter((pair) => pair.some((part) => part !== undefined));
+    const whole = given.map(([key = "", value = ""]) => [key, value]);
+    // No mapping holds one key twice. Left as a list, both rows are kept, and the service would refuse them.
+    slot.set(markRepeats(element, pairs) ? whole : Object.fromEntries(whole));
+  }
+  const element = rows(slot, pairs, () => [], draw, store);
+  markRepeats(element, pairs);
+  return element;
+}
+
+/** Marks each row whose key an earlier one has, and returns whether there is any. */
+function markRepeats(element, pairs) {
+  for (const mark of element.querySelectorAll(".repeated")) mark.remove();
+  element.querySelectorAll(".row").forEach((row, index) => {
+    const [key] = pairs[index];
+    const first = pairs.findIndex(([other]) => other === key);
+    const message = prose(`Row ${first + 1} sets \`${key}\` already. Remove one of them.`);
+    if (key !== undefined && first < index) row.append(h("p.fault.repeated", { role: "alert" }, message));
+  });
+  return element.querySelector(".repeated") !== null;
 }

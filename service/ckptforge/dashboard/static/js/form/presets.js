@@ -1,5 +1,7 @@
 // Starting points for the commonest conversions.
 
+import { isSame } from "../lib/json.js";
+
 export const PRESETS = {
   zero: {
     title: "Consolidate ZeRO",
@@ -40,10 +42,16 @@ export const PRESETS = {
   },
 };
 
-/** The locations and the other settings that the user has entered stay. */
-export function withPreset(recipe, name) {
-  const { steps, output } = structuredClone(PRESETS[name]);
-  const format = recipe.output?.format === "gguf" ? undefined : recipe.output?.format;
-  const kept = { ...recipe.output, format, dtype: undefined, quantization: undefined };
-  return { ...recipe, steps, output: { ...kept, ...output } };
+const TURNS = { dequantize: -1, quantize: 1 }; // any other step needs plain weights
+
+/** All that the user has entered stays. Only what the `earlier` preset added goes, unless it was changed since. */
+export function withPreset(recipe, name, earlier) {
+  const [added, old] = [structuredClone(PRESETS[name]), PRESETS[earlier] ?? { steps: [] }];
+  const steps = (recipe.steps ?? []).filter((step) => !old.steps.some((other) => isSame(step, other)));
+  for (const step of added.steps.filter(({ op }) => !steps.some((own) => own.op === op))) {
+    const later = steps.findIndex(({ op }) => (TURNS[op] ?? 0) > (TURNS[step.op] ?? 0));
+    steps.splice(later < 0 ? steps.length : later, 0, step);
+  }
+  const own = Object.entries(recipe.output ?? {}).filter(([key, value]) => value !== old.output?.[key]);
+  return { ...recipe, steps, output: { ...added.output, ...Object.fromEntries(own) } };
 }

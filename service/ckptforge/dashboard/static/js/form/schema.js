@@ -19,6 +19,8 @@ export function variants(schema) {
 
 export const ofType = (schema, ...types) => variants(schema).find((variant) => types.includes(variant.type));
 
+export const takesAnything = (schema) => variants(schema).some((variant) => !variant.type);
+
 /** The schema of a mapping with named fields, if that is allowed. */
 export const recordOf = (schema) => variants(schema).find((variant) => variant.properties);
 

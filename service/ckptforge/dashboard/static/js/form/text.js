@@ -1,8 +1,8 @@
-// Between what is typed into one line and the value that a schema wants. What does not fit is sent as typed,
+// Between what is typed into a field and the value that a schema wants. What does not fit is sent as typed,
 // so that the service, which knows the rules, is the one to explain.
 
 import { isMapping, parseOrText } from "../lib/json.js";
-import { ofType, variants } from "./schema.js";
+import { ofType, takesAnything, variants } from "./schema.js";
 
 export function fromText(schema, text) {
   if (text === "") return undefined;
@@ -14,8 +14,7 @@ export function fromText(schema, text) {
     return items.filter(Boolean).map((item, index) => fromText(list.items ?? list.prefixItems[index] ?? {}, item));
   }
   const onlyText = variants(schema).every(({ type }) => type === "string" || type === "null");
-  const takesAnything = variants(schema).some(({ type }) => !type);
-  return onlyText || (!takesAnything && (Array.isArray(parsed) || isMapping(parsed))) ? text : parsed;
+  return onlyText || (!takesAnything(schema) && (Array.isArray(parsed) || isMapping(parsed))) ? text : parsed;
 }
 
 /** The plainest spelling that reads back as the same value. */
@@ -23,5 +22,6 @@ export function toText(schema, value) {
   if (value === undefined) return "";
   const json = JSON.stringify(value);
   const plain = Array.isArray(value) ? value.map((item) => toText({}, item)).join(", ") : value;
-  return typeof plain === "string" && (value === "" || JSON.stringify(fromText(schema, plain)) === json) ? plain : json;
+  if (typeof plain !== "string" || (takesAnything(schema) && plain.includes("\r"))) return json; // no field keeps a CR
+  return value === "" || JSON.stringify(fromText(schema, plain)) === json ? plain : json;
 }

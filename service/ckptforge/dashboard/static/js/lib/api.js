@@ -2,6 +2,7 @@
 
 const KEY_NAME = "ckptforge.key";
 const TIMEOUT_MS = 20_000;
+let clockOffset = 0;
 
 export const apiKey = {
   get: () => sessionStorage.getItem(KEY_NAME) ?? localStorage.getItem(KEY_NAME),
@@ -18,8 +19,9 @@ export class Problem extends Error {
     Object.assign(this, { status, code, faults: errors ?? [] });
   }
 
+  /** It is not about what was asked, and ends when the service is back. */
   get isOutage() {
-    return this.code === "unreachable" || this.status >= 500;
+    return ["unreachable", "unavailable"].includes(this.code);
   }
 }
 
@@ -37,8 +39,10 @@ async function send(path, { headers, ...options }) {
   } catch {
     throw new Problem({ code: "unreachable", detail: "The service is out of reach." });
   }
+  clockOffset = Date.parse(reply.headers.get("Date")) - Date.now() || 0;
   if (reply.ok || reply.status === 304) return { status: reply.status, tag: reply.headers.get("ETag"), text };
-  if (reply.status === 401) connection.onUnauthorized();
+  const hasNewerKey = ![key, null].includes(apiKey.get());
+  if (reply.status === 401 && !hasNewerKey) connection.onUnauthorized();
   const isOurs = reply.headers.get("Content-Type")?.startsWith("application/problem+json");
   const fromProxy = {
     status: reply.status,
@@ -62,7 +66,10 @@ export async function post(path, { body, headers, parse = JSON.parse } = {}) {
   return parse((await send(path, { method: "POST", body, headers })).text);
 }
 
+export const remove = (path) => send(path, { method: "DELETE" });
+
 /** A header under which repeating a call, after a lost reply or a double click, makes one job. */
 export const idempotency = () => ({ "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") });
 
-export const isFinished = (job) => !["queued", "running"].includes(job.status);
+/** By the service's clock, since the user's may be minutes off. */
+export const secondsSince = (time) => (Date.now() + clockOffset - new Date(time)) / 1000;

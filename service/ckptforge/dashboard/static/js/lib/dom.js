@@ -1,6 +1,9 @@
 // Making and updating elements. A string only ever becomes text, so no name from a checkpoint can become markup.
 
-const SVG_TAGS = new Set(["svg", "rect"]);
+const SVG_TAGS = new Set(["svg", "rect", "line", "circle", "text", "title"]);
+const USERS_OWN = new Set(["open", "aria-busy"]); // what the user has unfolded or pressed stays so
+
+export const PLAIN_INPUT = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
 
 /** h("a.button", {href}, "Open"). The attributes are optional; null and false are left out everywhere. */
 export function h(selector, ...children) {
@@ -55,10 +58,24 @@ function patch(node, fresh) {
   }
   for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === node.getAttribute(name)) continue; // what the user has unfolded stays so
+    if (USERS_OWN.has(name) || value === node.getAttribute(name)) continue;
     if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);
   }
   node.onclick = fresh.onclick;
   patchChildren(node, fresh);
+}
+
+/** The second half of a double click must not press whatever the first has brought under the pointer. */
+export function ignoreStrayClicks() {
+  let pressed;
+  function check(event) {
+    const control = event.target.closest("a, button");
+    if (event.detail < 2) pressed = { control, label: control?.textContent };
+    else if (control && (control !== pressed?.control || control.textContent !== pressed.label)) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  }
+  addEventListener("click", check, { capture: true });
 }

@@ -7,6 +7,8 @@ export const compact = (number) => COMPACT.format(number);
 
 export const percent = (share) => `${(100 * share).toFixed(2)}%`;
 
+export const share = (part) => `${Number((100 * part).toPrecision(3))}%`;
+
 export const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 export function size(bytes) {
@@ -22,6 +24,8 @@ export function duration(seconds) {
   if (whole < 600) return inSixties(whole, "min", "s");
   return minutes < 60 ? `${minutes} min` : inSixties(minutes, "h", "min");
 }
+
+export const wholeDuration = (seconds) => (seconds < 10 ? `${Math.round(seconds)} s` : duration(seconds));
 
 const inSixties = (count, large, small) =>
   `${Math.floor(count / 60)} ${large}${count % 60 ? ` ${count % 60} ${small}` : ""}`;
@@ -42,12 +46,3 @@ export const moment = (time) =>
 export const clock = (time) => new Date(time).toLocaleTimeString(undefined, { timeStyle: "medium", hourCycle: "h23" });
 
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
-
-/** The last two segments, which usually name the run and the checkpoint. */
-export const shortName = (uri) =>
-  uri
-    .replace(/^\w+:\/\//, "")
-    .split("/")
-    .filter(Boolean)
-    .slice(-2)
-    .join("/") || uri;

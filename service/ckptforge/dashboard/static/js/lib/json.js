@@ -6,6 +6,8 @@ export function parseExactly(text) {
   );
 }
 
+export const exactCopy = (value) => parseExactly(JSON.stringify(value));
+
 export const isMapping = (value) =>
   typeof value === "object" && value !== null && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 

@@ -31,8 +31,9 @@ export function poll(signal, look, onRefused) {
       } catch (error) {
         if (signal.aborted) return;
         if (!(error instanceof Problem)) throw error;
-        connection.onOutage(error.isOutage ? error.message : null);
-        if (!error.isOutage) return onRefused(error);
+        const mayPass = error.isOutage || error.status >= 500;
+        connection.onOutage(mayPass ? error.message : null);
+        if (!mayPass) return onRefused(error);
         seconds = Math.min(2 ** failures++, LONGEST_RETRY_SECONDS);
       }
       if (seconds === undefined) return;

@@ -1,5 +1,7 @@
 // Code for users to paste. Whatever they typed stays one quoted value.
 
+import { formatOfFile } from "./locations.js";
+
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const pythonString = JSON.stringify; // each of JSON's escapes means the same in Python
 
@@ -17,22 +19,29 @@ export function curlCommand(url, request, needsKey) {
 /** Ways to load a job's result, by the library that each uses. Only ckptforge reads from a bucket. */
 export function loadingCode({ recipe: { output }, result: { files } }) {
   const uri = pythonString(output.uri);
-  const hasLocal = (name) => output.uri.startsWith("/") && files.some((file) => file.name === name);
+  const pretrained = pretrainedArguments(output.uri);
+  const has = (name) => pretrained && files.some((file) => file.name === name);
   if (output.format === "gguf") {
-    const file = output.uri.endsWith(".gguf") ? output.uri : `${output.uri}/${files[0].name}`;
+    const file = formatOfFile(output.uri) ? output.uri : `${output.uri}/${files[0].name}`;
     return { "llama.cpp": `llama-server --model ${shellWord(file.startsWith("/") ? file : files[0].name)}` };
   }
   const ways = { ckptforge: `from ckptforge_workers import load\nstate_dict = load(${uri})` };
-  if (hasLocal("adapter_config.json")) {
-    return { PEFT: `from peft import PeftModel\nmodel = PeftModel.from_pretrained(base_model, ${uri})` };
+  if (has("adapter_config.json")) {
+    return { PEFT: `from peft import PeftModel\nmodel = PeftModel.from_pretrained(base_model, ${pretrained})` };
   }
-  if (hasLocal("config.json") && !/\.(safetensors|pt|pth|bin)$/.test(output.uri)) {
+  if (has("config.json") && !formatOfFile(output.uri)) {
     ways.Transformers = [
       "import transformers",
-      `path = ${uri}`,
-      "architecture = transformers.AutoConfig.from_pretrained(path).architectures[0]",
-      "model = getattr(transformers, architecture).from_pretrained(path)",
+      `architecture = transformers.AutoConfig.from_pretrained(${pretrained}).architectures[0]`,
+      `model = getattr(transformers, architecture).from_pretrained(${pretrained})`,
     ].join("\n");
   }
   return ways;
+}
+
+/** What `from_pretrained` takes for a folder or a repository on the Hub. */
+function pretrainedArguments(uri) {
+  const [, repository, branch] = uri.match(/^hf:\/\/([^@]+)(?:@(.+))?$/) ?? [];
+  if (!repository) return uri.startsWith("/") && pythonString(uri);
+  return pythonString(repository) + (branch ? `, revision=${pythonString(branch.replaceAll(/%2F/gi, "/"))}` : "");
 }

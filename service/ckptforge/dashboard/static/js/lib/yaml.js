@@ -1,4 +1,4 @@
-// Writes YAML. Reading it is left to the service.
+// Writes YAML, and finds a place in it. Reading it is left to the service.
 
 import { isMapping } from "./json.js";
 
@@ -24,4 +24,23 @@ function inline(value) {
   // YAML takes these for line breaks or refuses them, and JSON does not escape them.
   const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
   return JSON.stringify(value).replace(/[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]/g, escaped);
+}
+
+/** The number of the line on which a path of keys and indices ends, as far as indentation tells. JSON will do too. */
+export function lineOf(texts, path) {
+  let scope = texts.map((text, index) => ({ text, number: index + 1 })).filter(({ text }) => /^\s*[^#\s]/.test(text));
+  let found;
+  for (const part of path) {
+    const isIndex = /^\d+$/.test(part);
+    const column = ({ text }) => text.search(isIndex ? /\S/ : /[^\s-]/);
+    const opens = ({ text }) =>
+      isIndex ? /^\s*[-{]/.test(text) : text.match(/^[\s-]*["']?(.*?)["']?\s*:/)?.[1] === part;
+    const margin = Math.min(...scope.filter(opens).map(column));
+    const line = scope.filter((each) => opens(each) && column(each) === margin)[isIndex ? part : 0];
+    if (!line) break;
+    const end = scope.find((each) => each.number > line.number && column(each) <= margin)?.number ?? Infinity;
+    scope = scope.filter(({ number }) => number < end && (isIndex ? number >= line.number : number > line.number));
+    found = line.number;
+  }
+  return found;
 }

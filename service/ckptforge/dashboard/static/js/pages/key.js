@@ -4,11 +4,9 @@ import { apiKey } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import { prose } from "../parts/widgets.js";
 
-let wasRefused = false;
-
 export function keyPage({ root, onEntered }) {
   document.title = "API key · ckptforge";
-  wasRefused ||= apiKey.get() !== null; // several calls may be refused at once, and only the first finds the key
+  const wasRefused = apiKey.get() !== null;
   apiKey.forget();
   document.getElementById("forget-key").hidden = true;
   const key = h("input", { id: "key", type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
@@ -16,7 +14,6 @@ export function keyPage({ root, onEntered }) {
 
   function onsubmit(event) {
     event.preventDefault();
-    wasRefused = false;
     apiKey.set(key.value.trim(), remember.checked);
     onEntered();
   }
@@ -26,7 +23,7 @@ export function keyPage({ root, onEntered }) {
       "form.card.key",
       { onsubmit },
       h("h1", "Enter an API key"),
-      h("p.muted", prose("This service takes the keys in its `CKPTFORGE_API_KEYS`. Ask whoever runs it for one.")),
+      h("p.muted", prose("Ask whoever runs this service for one. `ckptforge keys add NAME` makes it.")),
       h(
         "div.field",
         h("label", { for: "key" }, "API key"),

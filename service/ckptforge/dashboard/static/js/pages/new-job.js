@@ -1,168 +1,163 @@
 // Composing, previewing and submitting a job.
 
+import { blankDraft, draftFrom, drafts, hasUncheckedText, isBlank } from "../form/drafts.js";
 import { editor, settle, VIEWS } from "../form/editor.js";
 import { clearFaults, showFaults } from "../form/faults.js";
+import { curlCard, launchBar, routeFor } from "../form/launch.js";
 import { PRESETS, withPreset } from "../form/presets.js";
-import { followPreview } from "../form/preview.js";
+import { previewPanel } from "../form/preview.js";
 import { loadSchema, shortForm } from "../form/schema.js";
-import { apiKey, idempotency, post, Problem } from "../lib/api.js";
+import { batchAddress } from "../lib/address.js";
+import { idempotency, post } from "../lib/api.js";
 import { h, update } from "../lib/dom.js";
-import { parseExactly } from "../lib/json.js";
+import { parseJob } from "../lib/jobs.js";
+import { exactCopy } from "../lib/json.js";
 import { poll } from "../lib/poll.js";
-import { curlCommand } from "../lib/snippets.js";
-import { stepAtFault } from "../parts/pipeline.js";
-import { button, card, codeBlock, copyButton, errorNotice } from "../parts/widgets.js";
-
-// It outlives the page, so that a look at the jobs or a prompt for the key loses nothing.
-let draft = { request: { recipe: {} }, view: "Form" };
+import { refusals } from "../parts/refusals.js";
+import { button, errorNotice } from "../parts/widgets.js";
 
 export function newJobPage({ root, signal, query }) {
   document.title = "New job · ckptforge";
+  const { hash } = location;
 
   async function load(read) {
     const schema = await loadSchema(read);
-    const [from, preset] = [query.get("from"), query.get("preset")];
-    if (from) draft = draftFrom(await read(`v1/jobs/${encodeURIComponent(from)}`, { parse: parseExactly }));
-    if (Object.hasOwn(PRESETS, preset)) choosePreset(preset);
-    history.replaceState(null, "", "#/new");
-    compose(root, signal, schema);
+    const from = query.get("from") ?? "";
+    const kept = drafts.find(from);
+    const origin = kept?.origin ?? from;
+    const path = `v1/jobs/${encodeURIComponent(origin)}`;
+    const original = origin ? draftFrom(await read(path, { parse: parseJob })) : blankDraft();
+    if (location.hash !== hash) return; // the user has left, and the event that says so is on its way
+    history.replaceState(null, "", origin ? `#/new?from=${origin}` : "#/new");
+    const { choosePreset, remark } = compose(root, signal, schema, kept, original);
+    if (kept && !isBlank(kept)) remark("This is the draft that you left here.");
+    else if (origin) remark(copyOf(original));
+    if (Object.hasOwn(PRESETS, query.get("preset"))) choosePreset(query.get("preset"));
   }
 
   poll(signal, load, (problem) => update(root, errorNotice(problem)));
 }
 
-function draftFrom({ id, recipe, device, timeout_seconds, metadata }) {
-  recipe.output.uri = recipe.output.uri.replaceAll(id, "{job_id}");
-  return {
-    request: { recipe, device, metadata, timeout_seconds: Number(JSON.stringify(timeout_seconds)) },
-    view: "Form",
-  };
+function copyOf({ origin, isFromHook }) {
+  const caveat = " It reads the run's own checkpoint, without what the hook took from the live model.";
+  return ["A copy of ", h("a.mono", { href: `#/jobs/${origin}` }, origin), ".", isFromHook && caveat];
 }
 
-function choosePreset(preset) {
-  Object.assign(draft, { preset, text: undefined });
-  draft.request.recipe = withPreset(draft.request.recipe ?? {}, preset);
-}
-
-function compose(root, signal, schema) {
-  const [choices, form, refusal, curl] = Array.from({ length: 4 }, () => h("div.stack"));
-  const panel = h("div.stack.preview");
-  let preview = new AbortController();
-  let submission, isBusy;
+/** `original` is what the form would hold if nothing had been `kept`. */
+function compose(root, signal, schema, kept, original) {
+  const [choices, note, form, curl] = Array.from({ length: 4 }, () => h("div.stack"));
+  const launch = h("div.card.launch");
+  const refusal = refusals(signal, "div", isMarkedInForm);
+  const preview = previewPanel(signal, (fault) => showFaults(form, [fault]));
+  let draft = kept ?? exactCopy(original);
+  let doing;
 
   function draw() {
     draft.request = { recipe: {}, ...shortForm(schema, draft.request) };
-    const presets = Object.entries(PRESETS).map(([name, { title, summary }]) => {
-      const attributes = { class: "preset", "aria-pressed": String(draft.preset === name) };
-      return button([h("strong", title), h("span.muted", summary)], () => startFrom(name), attributes);
-    });
-    const tabs = VIEWS.map((view) => button(view, () => show(view), { "aria-pressed": String(draft.view === view) }));
-    update(
-      choices,
-      h("div.heading", h("h1", "New job"), h("div.tabs", { role: "group", "aria-label": "View" }, tabs)),
-      h("div.presets", { role: "group", "aria-label": "Presets" }, presets),
-    );
+    update(choices, heading(draft, showView), presets(draft, choosePreset));
     form.replaceChildren(...editor(schema, draft, changed).flat());
-    drawCurl();
+    drawResults();
   }
 
-  function drawCurl() {
-    const command = curlCommand(
-      new URL("v1/jobs", location).href,
-      shortForm(schema, draft.request),
-      apiKey.get() !== null,
-    );
-    const check = button("Check the text", () => attempt(), { class: "small" });
-    const current = card(
-      "The same request with curl",
-      copyButton(command, "the curl command"),
-      codeBlock(command, "The curl command"),
-    );
-    const pending = card(
-      "The same request with curl",
-      check,
-      h("p.padded.muted", "It appears once the text has been checked."),
-    );
-    update(curl, draft.text === undefined ? current : pending);
+  function drawResults() {
+    const request = hasUncheckedText(draft) ? undefined : shortForm(schema, draft.request);
+    update(launch, launchBar(draft.request.recipe, doing, actions));
+    update(curl, curlCard(request, actions.check));
+    preview.compareWith(request && (request.recipe ?? {}));
   }
 
   function changed() {
-    submission = undefined;
-    panel.dataset.stale = "";
-    drawCurl();
+    draft.submission = undefined;
+    drafts.keep(draft);
+    note.querySelector(".undo")?.remove(); // it would now undo this change too
+    drawResults();
   }
 
-  function startFrom(preset) {
-    choosePreset(preset);
-    update(refusal);
-    changed();
+  function remark(text, action = button("Start afresh", startAfresh, { class: "small" })) {
+    update(note, h("div.notice.with-action", h("p", text), action));
+  }
+
+  function become(other) {
+    draft = other;
+    refusal.clear();
+    update(note);
     draw();
+    changed();
   }
 
-  const show = (view) =>
-    attempt(() => {
-      draft.view = view;
-      draw();
+  function becomeUndoably(other, text) {
+    const before = draft;
+    const undo = () => become(before);
+    become(other);
+    remark(text, button("Undo", undo, { class: "small undo" }));
+  }
+
+  const startAfresh = () => becomeUndoably(exactCopy(original), "The form is as it began.");
+
+  function isMarkedInForm({ faults }) {
+    const discard = () => becomeUndoably({ ...draft, text: undefined }, "The typed changes are discarded.");
+    if (faults.length && hasUncheckedText(draft)) {
+      remark("The text is kept as you typed it.", button("Discard the typed changes", discard, { class: "small" }));
+    }
+    return faults.length > 0 && !showFaults(form, faults).length;
+  }
+
+  /** Makes an action that runs on the request as it stands, one at a time, and shows whatever the service refuses. */
+  const attempt = (activity, action) =>
+    refusal.attempted(async (argument) => {
+      const repeated = form.querySelector(".row:has(.repeated) input");
+      if (doing || repeated) return repeated?.focus();
+      doing = activity;
+      clearFaults(form);
+      drawResults();
+      try {
+        await action(await settle(schema, draft), argument);
+      } finally {
+        doing = undefined;
+        drawResults();
+      }
     });
 
-  /** Runs `action` on the request as it stands, and shows whatever the service refuses. */
-  async function attempt(action) {
-    if (isBusy) return;
-    isBusy = true;
-    clearFaults(form);
-    update(refusal);
-    try {
-      const request = await settle(schema, draft);
-      drawCurl();
-      await action?.({ recipe: {}, ...request });
-    } catch (problem) {
-      if (!(problem instanceof Problem)) throw problem;
-      if (showFaults(form, problem.faults).length || !problem.faults.length) refuse(problem);
-    } finally {
-      isBusy = false;
-    }
-  }
+  const showView = attempt("Checking…", (_, view) => become({ ...draft, view, text: undefined }));
 
-  function refuse(problem) {
-    const discard = () => {
-      draft.text = undefined;
-      show(draft.view);
-    };
-    update(refusal, errorNotice(problem), draft.text !== undefined && button("Discard the typed changes", discard));
-    refusal.scrollIntoView({ block: "nearest" });
-  }
+  const choosePreset = attempt("Checking…", (request, preset) => {
+    const recipe = withPreset(request.recipe, preset, draft.preset);
+    const other = { ...draft, preset, text: undefined, request: { ...request, recipe } };
+    becomeUndoably(other, `Filled in for “${PRESETS[preset].title}”.`);
+  });
 
-  async function startPreview({ recipe }) {
-    // Without the device and the webhook: a plan needs no GPU, and nobody should be told of it.
-    const { id } = await post("v1/jobs", { body: JSON.stringify({ recipe, dry_run: true }) });
-    preview.abort();
-    preview = new AbortController();
-    delete panel.dataset.stale;
-    update(panel, h("div.notice", "Starting…"));
-    panel.scrollIntoView({ block: "nearest" });
-    followPreview({ panel, signal: AbortSignal.any([signal, preview.signal]), id, recipe, onFailed });
-  }
-
-  function onFailed(error) {
-    const index = stepAtFault(error);
-    const pointer = index === undefined ? error.code === "output_exists" && "output/uri" : `steps/${index}`;
-    if (!pointer || "stale" in panel.dataset) return;
-    showFaults(form, [{ pointer: `/recipe/${pointer}`, detail: error.message }]);
-  }
-
-  async function run(request) {
-    submission ??= idempotency();
-    const { id } = await post("v1/jobs", { body: JSON.stringify(request), headers: submission });
-    location.hash = `#/jobs/${id}`;
-  }
+  const actions = {
+    check: attempt("Checking…", () => {}),
+    preview: attempt("Asking for a preview…", async (request) => {
+      draft.previews.push(await preview.start(request));
+      drafts.keep(draft);
+    }),
+    run: attempt("Submitting…", async (request) => {
+      draft.submission ??= idempotency();
+      drafts.keep(draft);
+      const sent = { body: JSON.stringify(request), headers: draft.submission };
+      const { id, jobs } = await post(routeFor(request.recipe), sent);
+      drafts.drop(draft);
+      if (location.hash.startsWith("#/new")) location.hash = jobs ? batchAddress(id) : `#/jobs/${id}`;
+    }),
+  };
 
   form.oninput = ({ target }) => clearFaults(target.closest(".field") ?? target);
-  const launch = h(
-    "div.card.launch",
-    h("p.muted", "A preview writes nothing."),
-    button("Preview", () => attempt(startPreview)),
-    button("Run job", () => attempt(run), { class: "primary" }),
-  );
-  root.append(choices, h("div.columns", form, h("div.stack.results", launch, refusal, panel, curl)));
+  const results = h("div.stack.results", launch, refusal.element, preview.elements, curl);
+  root.append(choices, note, h("div.columns", form, results));
   draw();
+  return { choosePreset, remark };
+}
+
+function heading(draft, show) {
+  const tabs = VIEWS.map((view) => button(view, () => show(view), { "aria-pressed": String(draft.view === view) }));
+  return h("div.heading", h("h1", "New job"), h("div.tabs", { role: "group", "aria-label": "View" }, tabs));
+}
+
+function presets(draft, choose) {
+  const choices = Object.entries(PRESETS).map(([name, { title, summary }]) => {
+    const attributes = { class: "preset", "aria-pressed": String(draft.preset === name) };
+    return button([h("strong", title), h("span.muted", summary)], () => choose(name), attributes);
+  });
+  return h("div.presets", { role: "group", "aria-label": "Presets" }, choices);
 }

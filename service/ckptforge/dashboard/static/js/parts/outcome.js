@@ -2,6 +2,7 @@
 
 import { h } from "../lib/dom.js";
 import { compact, counted, duration, percent, size } from "../lib/format.js";
+import { manifestName } from "../lib/locations.js";
 import { button, card, copyButton, facts, prose } from "./widgets.js";
 
 const BARS_AT_FIRST = 8;
@@ -18,7 +19,7 @@ export function figures({ model, stats, check, quantization, dry_run: isPlan }) 
     ["Peak memory", (isPlan ? "≈ " : "") + size(stats.peak_memory)],
   ];
   const findings = [...(quantization ? losses(quantization) : []), ...(check ? loading(check, model) : [])];
-  return h("div.card", facts(pairs, "figures"), findings.length > 0 && h("div.padded", facts(findings)));
+  return h("div.card", facts(pairs, "figures"), findings.length > 0 && facts(findings, "findings"));
 }
 
 /** What quantizing lost. */
@@ -67,28 +68,28 @@ export function modulesCard(model) {
   );
 }
 
-/** A plan's files have neither a checksum nor a download. */
-export function filesCard(outcome, download) {
+const nameAndSize = (name, bytes) => [h("code.name", name), h("span.size", size(bytes))];
+
+/** For files that are not there yet, or no longer. */
+export function fileNamesCard(title, { files }) {
+  const rows = files.map((file) => h("li", nameAndSize(file.name, file.size)));
+  return card(title, null, h("ul.files", rows));
+}
+
+export function filesCard({ files, recipe }, download) {
   const row = ({ name, size: bytes, sha256 }) =>
     h(
       "li",
-      h("code.name", name),
-      h("span.size", size(bytes)),
-      sha256 &&
-        h(
-          "span.checksum",
-          h("code.muted", { title: `SHA-256 ${sha256}` }, sha256.slice(0, 12)),
-          copyButton(sha256, `the SHA-256 of ${name}`),
-        ),
-      sha256 && button("Download", () => download(name), { class: "small", "aria-label": `Download ${name}` }),
+      nameAndSize(name, bytes),
+      h(
+        "span.checksum",
+        h("code.muted", { title: `SHA-256 ${sha256}` }, sha256.slice(0, 12)),
+        copyButton(sha256, `the SHA-256 of ${name}`),
+      ),
+      button("Download", () => download(name), { class: "small", "aria-label": `Download ${name}` }),
     );
-  const list = h("ul.files", outcome.files.map(row));
-  if (outcome.dry_run) return card("Files to write", null, list);
-  const single = outcome.recipe.output.uri.match(/[^/]*\.(safetensors|pt|pth|bin|gguf)$/)?.[0];
-  const manifest = single ? `${single}.ckptforge.json` : "ckptforge.json";
-  return card(
-    "Files",
-    button("Download manifest", () => download(manifest), { class: "quiet small" }),
-    list,
-  );
+  const manifest = button("Download manifest", () => download(manifestName(recipe.output.uri)), {
+    class: "quiet small",
+  });
+  return card("Files", manifest, h("ul.files", files.map(row)));
 }

@@ -11,6 +11,7 @@ const CHANGES = ["changed", "renamed", "added", "removed"];
 export function pipeline(recipe, outcome, error) {
   const { uri: source, ...reading } = isMapping(recipe.source) ? recipe.source : { uri: recipe.source };
   const { uri: output, ...writing } = recipe.output ?? {};
+  if (Number.isInteger(writing.max_shard_size)) writing.max_shard_size = size(writing.max_shard_size);
   const blamed = stepAtFault(error);
   const steps = (recipe.steps ?? []).map(({ op, ...fields }, index) => {
     const report = outcome?.steps[index];
@@ -65,6 +66,10 @@ function settings(fields) {
 
 function spelled(value) {
   if (Array.isArray(value)) return value.map(spelled).join(", ");
+  if (isMapping(value) && value.uri) {
+    const { uri, ...how } = value;
+    return [uri, ...Object.entries(how).map(([name, item]) => `${name} ${spelled(item)}`)].join(" · ");
+  }
   return typeof value === "string" ? value : JSON.stringify(value);
 }
 

@@ -1,41 +1,38 @@
-// A running job's bar, with speed and time left worked out from successive polls.
+// How far a running job is, and why a queued one waits.
 
 import { h } from "../lib/dom.js";
-import { capitalized, duration, size } from "../lib/format.js";
-
-const WINDOW_SECONDS = 15;
-const SHORTEST_SECONDS = 0.5;
-const samplesByAttempt = new Map();
-
-function bytesPerSecond(job) {
-  const [attempt, now] = [`${job.id}/${job.attempt}`, performance.now() / 1000];
-  for (const [key, samples] of samplesByAttempt) {
-    const recent = samples.filter(({ time }) => now - time < WINDOW_SECONDS);
-    if (recent.length) samplesByAttempt.set(key, recent);
-    else samplesByAttempt.delete(key);
-  }
-  const samples = [...(samplesByAttempt.get(attempt) ?? []), { time: now, done: job.progress.bytes_done }];
-  samplesByAttempt.set(attempt, samples);
-  const seconds = now - samples[0].time;
-  return seconds < SHORTEST_SECONDS ? 0 : (job.progress.bytes_done - samples[0].done) / seconds;
-}
+import { capitalized, size, wholeDuration } from "../lib/format.js";
+import { silenceOf } from "../lib/jobs.js";
 
 export function progressBar(job) {
   const { bytes_done: done, bytes_total: total } = job.progress;
-  const speed = job.phase === "writing" ? bytesPerSecond(job) : 0;
-  const phase = capitalized(job.phase ?? "running");
-  const secondsLeft = Math.ceil((total - done) / speed);
-  const left = secondsLeft < 10 ? `${secondsLeft} s` : duration(secondsLeft);
+  const [phase, share] = phaseOf(job);
+  const silence = silenceOf(job);
+  const left = !silence && job.seconds_left;
+  const hasShare = share !== undefined;
   return h(
     "div.progress",
+    { "data-silent": silence > 0 },
     h(
       "p",
-      h("span", total ? `${phase} ${Math.floor((100 * done) / total)}%` : phase),
-      speed > 0 && h("span", `${left} left`),
+      h("span", hasShare ? `${phase} ${Math.floor(100 * share)}%` : phase),
+      left > 0 && h("span", `${wholeDuration(left)} left`),
     ),
-    h("progress", { "aria-label": "Progress", max: total || null, value: total ? done : null }),
-    total > 0 && h("p.muted", h("span", `${size(done)} of ${size(total)}`), speed > 0 && h("span", `${size(speed)}/s`)),
+    h("progress", { "aria-label": "Progress", value: hasShare ? share : silence > 0 && 0 }),
+    silence > 0 && h("p.silence", `No word from its worker for ${wholeDuration(silence)}.`),
+    total > 0 &&
+      h(
+        "p.muted",
+        h("span", `${size(done)} of ${size(total)}`),
+        left > 0 && h("span", `${size((total - done) / left)}/s`),
+      ),
   );
+}
+
+/** Its name, and the share that is done if that is known. Once every file is open, the rest of reading is planning. */
+function phaseOf({ phase, progress: { bytes_done: done, bytes_total: total, share_read: read } }) {
+  if (phase === "reading") return read === 1 ? ["Planning"] : ["Reading", read ?? undefined];
+  return [capitalized(phase ?? "running"), total ? done / total : undefined];
 }
 
 export const waitingReason = (job) => job.waiting_reason ?? "Waiting for its turn.";

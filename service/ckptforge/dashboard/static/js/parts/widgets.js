@@ -2,34 +2,49 @@
 
 import { h } from "../lib/dom.js";
 import { capitalized } from "../lib/format.js";
-import { REMEDIES } from "../lib/remedies.js";
+import { silenceOf } from "../lib/jobs.js";
 
 export function card(title, aside, ...content) {
   const header = h("header", h("h2", title), aside && h("div.aside", aside));
   return h("section.card", { "aria-label": title, "data-key": title }, header, content);
 }
 
-export const button = (label, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, label);
+/** For as long as its action takes, it shows that it is busy and takes no second press. */
+export function button(label, action, attributes) {
+  async function onclick(event) {
+    const element = event.currentTarget;
+    if (element.ariaBusy) return;
+    element.ariaBusy = "true";
+    try {
+      await action(event);
+    } finally {
+      element.ariaBusy = null;
+    }
+  }
+  return h("button", { type: "button", onclick, ...attributes }, label);
+}
 
 export function statusBadge(job) {
+  if (silenceOf(job)) return h("span.status", { "data-status": "silent" }, "Stalled");
   const label = job.status === "running" && job.cancel_requested ? "Canceling" : capitalized(job.status);
   return h("span.status", { "data-status": job.status }, label);
 }
 
-export function labelLinks(job) {
-  return Object.entries(job.metadata).map(([key, value]) => {
-    const href = `#/?${new URLSearchParams({ [`metadata.${key}`]: value })}`;
-    return h("a.chip.clipped", { href, title: "Show the jobs with this label" }, `${key}=${value}`);
-  });
-}
+const QUOTED = /(?<![^\s(])`([^`]+)`(?![\w/])/; // not within a path or a name, where a backtick is the user's
 
 /** A sentence from the service, with its `quoted` parts set as code. */
-export const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+export const prose = (text) => text.split(QUOTED).map((part, index) => (index % 2 ? h("code", part) : part));
 
-/** Takes a job's error or a refused call. */
+/** Takes a job's error or a refused call. Its message starts with what happened, and goes on to what to do. */
 export function errorNotice({ code, message }) {
-  const remedy = REMEDIES[code] && h("p.remedy", h("strong", "What to do: "), prose(REMEDIES[code]));
-  return h("div.notice.error", { role: "alert" }, h("code.code-name", code), h("p", prose(message)), remedy);
+  const [, cause, rest] = message.match(/^(.+?\.) (?=[A-Z])(.+)$/s) ?? [null, message];
+  return h(
+    "div.notice.error",
+    { role: "alert" },
+    h("code.code-name", code),
+    h("p", h("strong", prose(cause))),
+    rest && h("p", prose(rest)),
+  );
 }
 
 export function warningsNotice(warnings) {
