@@ -12,7 +12,7 @@ QUICK := tests/service/recipe $(addprefix tests/workers/,tensors streaming engin
 # Tests and benchmarks start many processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test suite quick lint sweep bench format servers
+.PHONY: demo test suite quick lint sweep chaos gpu bench format servers
 
 demo: .venv/.runtime
 	@$(BIN)/python examples/demo.py
@@ -37,7 +37,15 @@ lint: .venv/.dev
 sweep: .venv/.dev
 	$(BIN)/python -m tests.sweep $(ARGS)
 
-bench: .venv/.dev servers
+chaos: .venv/.dev servers
+	$(BIN)/python -m tests.system.chaos $(ARGS)
+
+# Once .venv is made, this needs no network.
+gpu: .venv/.dev
+	$(BIN)/pytest -m gpu tests/workers/steps tests/workers/writers
+	$(BIN)/python -m benchmarks --device cuda $(ARGS)
+
+bench: .venv/.dev $(if $(findstring cuda,$(ARGS)),,servers)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 format: .venv/.dev

@@ -1,4 +1,5 @@
 # docker/make-env && docker compose up --build --detach
+# docker compose exec api ckptforge keys add NAME
 # Add `--profile gpu` for a GPU worker. docs/deployment.md lists what .env may set.
 name: ckptforge
 
@@ -11,7 +12,7 @@ x-ckptforge: &ckptforge
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   volumes:
-    - ${CHECKPOINTS:-./examples}:/checkpoints:ro
+    - &checkpoints ${CHECKPOINTS:-./examples}:/checkpoints:ro
   depends_on:
     postgres: {condition: service_healthy}
     redis: {condition: service_healthy}
@@ -33,7 +34,9 @@ x-settings: &settings
   CKPTFORGE_WRITE_ROOTS: ${CKPTFORGE_WRITE_ROOTS:-s3://models}
   CKPTFORGE_MEMORY_BUDGET: ${CKPTFORGE_MEMORY_BUDGET:-}
   CKPTFORGE_THREADS: ${CKPTFORGE_THREADS:-}
+  CKPTFORGE_SPREAD_BYTES: ${CKPTFORGE_SPREAD_BYTES:-}
   CKPTFORGE_LOG_FORMAT: ${CKPTFORGE_LOG_FORMAT:-}
+  HF_TOKEN: ${HF_TOKEN:-}
 
 x-probe: &probe
   interval: 10s
@@ -43,9 +46,7 @@ x-probe: &probe
 
 x-worker: &worker
   <<: *ckptforge
-  environment:
-    <<: *settings
-    HF_TOKEN: ${HF_TOKEN:-}
+  environment: *settings
   stop_grace_period: 60s # to abort a running job's uploads and hand it back
   healthcheck:
     <<: *probe
@@ -59,10 +60,14 @@ services:
     command: ckptforge serve --host 0.0.0.0 --port 8000 --workers 0
     environment:
       <<: *settings
+      CKPTFORGE_KEYS_FILE: /keys/keys.yaml
       CKPTFORGE_API_KEYS: ${CKPTFORGE_API_KEYS:?run docker/make-env}
       CKPTFORGE_WEBHOOK_SECRET: ${CKPTFORGE_WEBHOOK_SECRET:-}
       CKPTFORGE_WEBHOOK_HOSTS: ${CKPTFORGE_WEBHOOK_HOSTS:-}
       CKPTFORGE_S3_PUBLIC_URL: ${CKPTFORGE_S3_PUBLIC_URL:-http://localhost:${S3_PORT:-8333}}
+    volumes:
+      - *checkpoints
+      - keys:/keys
     ports:
       - ${LISTEN_ON:-127.0.0.1}:${API_PORT:-8000}:8000
     healthcheck:
@@ -159,6 +164,7 @@ services:
       test: [CMD, socat, /dev/null, "UNIX-CONNECT:/tmp/s3.sock"]
 
 volumes:
+  keys:
   ledger:
   objects:
   socket:

@@ -8,6 +8,8 @@ RUN --mount=type=bind,target=/checkout --mount=type=cache,target=/root/.cache/pi
 COPY docker/*.py /opt/ckptforge/
 
 RUN useradd --uid 10001 --create-home ckptforge
+# A new volume at /keys starts as a copy of this.
+RUN install -d -o 10001 -m 700 /keys && install -o 10001 -m 600 /dev/null /keys/keys.yaml
 USER 10001
 WORKDIR /home/ckptforge
 

@@ -5,7 +5,6 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ckptforge_workers.description.client import start_helper
 from tests.support.servers import DUMMY_AWS, MissingProgram, PostgreSQL, Redis, free_port
 
 pytest.register_assert_rewrite("tests.support.checks")
@@ -22,6 +21,7 @@ settings.load_profile("seeded")
 # Tests run side by side on tiny models, where torch's threads only spin and the collector only walks its objects.
 os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(100_000)
+os.environ.update(GOMAXPROCS="1", GOGC="400")  # the same for SeaweedFS
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile its kernels for each shape
 
 # No test may reach a real account or a developer's own service.
@@ -35,10 +35,6 @@ def pytest_itemcollected(item):
         r"\b(s3|bucket|postgresql)\b", item.name
     ):
         item.add_marker(pytest.mark.server)
-
-
-def pytest_configure(config):
-    start_helper()  # here, so that every test's processes share it
 
 
 @pytest.hookimpl(wrapper=True)

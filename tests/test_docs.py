@@ -65,5 +65,6 @@ def test_every_step_setting_and_page_is_listed():
 def test_the_architecture_page_lists_the_layers_that_are_enforced():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     enforced = [layer for contract in contracts if contract.get("exhaustive") for layer in contract["layers"]]
-    rows = re.findall(r"^\| (`.*?`) \|", PAGES["architecture.md"].read_text(), re.MULTILINE)
+    overview = PAGES["architecture.md"].read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?`) \|", overview, re.MULTILINE)
     assert [row.replace("`", "").replace(", ", " | ") for row in rows] == enforced

@@ -9,7 +9,7 @@ import pytest
 
 PUBLIC = {
     "ckptforge": ["Client", "ConversionError", "Manifest", "Plan", "Recipe", "__version__", "verify_webhook"],
-    "ckptforge.client": ["Client", "Job", "Webhook", "verify_webhook"],
+    "ckptforge.client": ["Batch", "Client", "Job", "Webhook", "download_shared", "verify_webhook"],
     "ckptforge.hooks": ["convert_checkpoint"],
     "ckptforge_workers": ["convert", "load", "plan"],
 }

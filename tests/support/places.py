@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checks import contents
 from tests.support.direct_s3 import DirectClient
+from tests.support.hub import Hub
 from tests.support.strict_s3 import StrictS3
 
 
@@ -14,6 +15,9 @@ class OnDisk:
     def put(self, name, data):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_bytes(data)
+
+    def get(self, name):
+        return (self.folder / name).read_bytes()
 
     def contents(self):
         return contents(self.folder)
@@ -29,6 +33,9 @@ class InBucket:
 
     def put(self, name, data):
         self.bucket.put(f"out/{name}", data)
+
+    def get(self, name):
+        return self.bucket.get(f"out/{name}")
 
     def contents(self):
         return {name: self._fetch(name, version) for name, version in self.bucket.versions("out").items()}
@@ -51,5 +58,20 @@ def strict(monkeypatch):
 @pytest.fixture
 def direct(strict, monkeypatch):
     """The same without HTTP."""
-    monkeypatch.setattr("ckptforge.storage.s3.make_client", lambda: DirectClient(strict))
+    monkeypatch.setattr("ckptforge.storage.s3.make_client", lambda profile: DirectClient(strict))
     return strict
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """The Hub that every hf:// location leads to. It takes files by LFS, unless a test turns Xet on."""
+    from huggingface_hub import constants
+
+    with Hub() as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        yield server

@@ -16,6 +16,7 @@ OPERATIONS = {
     ("GET", "session"): "CreateSession",
     ("GET", "list-type"): "ListObjects",
     ("GET", "uploads"): "ListMultipartUploads",
+    ("GET", "uploadId"): "ListParts",
     ("GET", None): "GetObject",
     ("HEAD", None): "HeadObject",
     ("PUT", "uploadId"): "UploadPart",
@@ -31,6 +32,7 @@ _ACTIONS = {
     "fail": "answer 503 without asking the store",
     "cut": "send half of the reply's body, and hang up",
     "drop_reply": "let the store act, and hang up",
+    "in_turn": "pass requests on one at a time, and none whose sender has died, so that none arrives late",
 }
 
 
@@ -52,7 +54,7 @@ class Rule:
         return self._skip < 0
 
     def wait(self, hits=1):
-        wait_until(lambda: self.hits >= hits, f"{self._operation or 'a request'} of {self._containing!r}", 120)
+        wait_until(lambda: self.hits >= hits, f"{self._operation or 'a request'} of {self._containing!r}")
 
     def lift(self):
         """Held requests go on, even those whose sender has died, as they would on a slow network."""
@@ -65,7 +67,7 @@ class Proxy:
 
     def __init__(self, store_url, delay=0):
         self.store, self.delay = urlsplit(store_url).netloc, delay
-        self.lock = threading.Lock()
+        self.lock, self.turn = threading.Lock(), threading.Lock()
         self._rules = []
         self.reset()
         self._server = _Server(("127.0.0.1", free_port()), _Handler)
@@ -146,6 +148,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._start_reply(503, [("Content-Length", len(problem))])
             self.wfile.write(problem)
             return
+        if action == "in_turn":
+            with self.proxy.turn:
+                self._require_sender()
+                self._act(None, body)
+            return
         if action == "hold":
             rule.lifted.wait()
         # The Host header stays as it is, because the signature covers it.
@@ -161,6 +168,11 @@ class _Handler(BaseHTTPRequestHandler):
         if action in ("cut", "drop_reply"):
             self.close_connection = True
             self.connection.shutdown(socket.SHUT_RDWR)
+
+    def _require_sender(self):
+        with suppress(BlockingIOError):
+            if not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                raise ConnectionError
 
     def _relay(self, reply, half):
         headers = [(name, value) for name, value in reply.getheaders() if name.lower() != "transfer-encoding"]

@@ -1,7 +1,9 @@
 """Real servers on loopback, started and stopped by the tests and benchmarks that use them."""
 
+import fcntl
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -9,10 +11,12 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUCKET = "ckptforge-tests"
+PATIENCE_SECONDS = 180  # only a test that fails waits so long, and the machine may be slow and crowded
 DUMMY_AWS = {
     "AWS_ACCESS_KEY_ID": "test-access-key",
     "AWS_SECRET_ACCESS_KEY": "test-secret-key-never-shown",
@@ -37,11 +41,18 @@ def find_program(name, package):
 _handed_out = set()
 
 
+@cache
+def _reservations():
+    """A lock on byte N keeps port N from other processes until this one ends, also while nothing listens there."""
+    return os.open(f"/tmp/ckptforge-ports-{os.getuid()}", os.O_RDWR | os.O_CREAT, 0o600)
+
+
 def free_port(twin=0):
     """Below the range that the kernel gives to clients. `twin` is the distance to a second port that must be free."""
     while True:
         port = random.SystemRandom().randrange(11_000, 21_000)
         with suppress(OSError):
+            fcntl.lockf(_reservations(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             for candidate in {port, port + twin}:
                 with socket.socket() as probe:
                     probe.bind(("127.0.0.1", candidate))
@@ -50,7 +61,7 @@ def free_port(twin=0):
                 return port
 
 
-def wait_until(condition, what, seconds=60, ignoring=()):
+def wait_until(condition, what, seconds=PATIENCE_SECONDS, ignoring=()):
     started = time.monotonic()
     while True:
         with suppress(*ignoring):
@@ -69,11 +80,10 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix="ckptforge-"))
         self.process = None
 
-    def spawn(self, command, wait=True, **options):
+    def spawn(self, command, **options):
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder, **options)
-        if wait:
-            wait_until(self._is_up, type(self).__name__)
+        wait_until(self._is_up, type(self).__name__)
 
     def _is_up(self):
         assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
@@ -140,19 +150,26 @@ class SeaweedFS(Server):
             aws_secret_access_key=DUMMY_AWS["AWS_SECRET_ACCESS_KEY"],
             config=Config(signature_version="s3v4", retries={"total_max_attempts": 1}),
         )
-        if self._is_shared:
-            wait_until(self.answers, "SeaweedFS", ignoring=[Exception])
-        else:
-            self.launch()
-            wait_until(self._is_up, "SeaweedFS")
+        while not self._is_shared:
+            self._launch()
+            if not self._spins():
+                return
+            self.stop()
+            shutil.rmtree(self.folder)
+            self.folder.mkdir(0o700)
 
-    def launch(self):
+    def _spins(self):
+        """In 4.18, a part that reconnects at the start before the master has seen it leave takes a core for good."""
+        changes = re.findall(r"\] ([+-]) client (\.\w+)@", (self.folder / "log").read_text(errors="replace"))
+        return "-" in {part: change for change, part in changes}.values()
+
+    def _launch(self):
         options = f"""-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -s3 -s3.port.iceberg=0
             -master.volumeSizeLimitMB=1024 -volume.max=100 -dir={self.folder}
             -filer.localSocket={self.folder}/f.sock -s3.localSocket={self.folder}/s.sock""".split()
         ports = [f"-{role}.port={port}" for role, port in self.ports.items()]
         command = [find_program("weed", "seaweedfs"), "server", *options, *ports]
-        self.spawn(command, wait=False, env={**os.environ, **DUMMY_AWS})
+        self.spawn(command, env={**os.environ, **DUMMY_AWS})
 
     def answers(self):
         with suppress(self.client.exceptions.ClientError):

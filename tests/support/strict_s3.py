@@ -254,6 +254,10 @@ class StrictS3:
         self.uploads[upload_id] = OpenUpload(request.key, metadata)
         return 200, {}, _xml("InitiateMultipartUploadResult", UploadId=upload_id)
 
+    def _list_parts(self, request):
+        parts = [_xml("Part", PartNumber=number) for number in self._upload(request).parts]
+        return 200, {}, _xml("ListPartsResult", *parts)
+
     def _upload_part(self, request):
         parts, number = self._upload(request).parts, int(request.query["partNumber"])
         if "x-amz-copy-source" not in request.headers:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.servers import ROOT, Server, find_program, free_port, wait_until
+from tests.support.servers import PATIENCE_SECONDS, ROOT, Server, find_program, free_port, wait_until
 
 _PORTS = "5432|6379|8000|8080|8333|8334|8888|9333"
 
@@ -32,12 +32,15 @@ class Stack(Server):
         self._ports = {port: str(free_port(twin=10_000)) for port in _PORTS.split("|")}
         self._started, self._ready = {}, set()
         self.folder.chmod(0o755)
+        (self.folder / "keys").mkdir()
+        (self.folder / "keys/keys.yaml").touch()  # as the image has it
 
     def on_host(self, text):
         text = re.sub(rf"0\.0\.0\.0|(?<=[/@])({'|'.join(self._services)})(?=:)", "127.0.0.1", text)
         text = text.replace("/tmp/s3.sock", str(self.folder / "s3.sock"))
         text = re.sub(rf"(?<![^:=])({_PORTS})(?![^/,])", lambda port: self._ports[port[0]], text)
         folders = {"/data": self.folder / "seaweedfs", "/opt/ckptforge": ROOT / "docker"}
+        folders["/keys"] = self.folder / "keys"
         folders |= {volume["target"]: volume["source"] for volume in self._services["worker"]["volumes"]}
         return re.sub(rf"(?<![^=])({'|'.join(folders)})\b", lambda folder: str(folders[folder[0]]), text)
 
@@ -63,9 +66,9 @@ class Stack(Server):
     def _await(self, name):
         process, probe = self._started[name], self._services[name].get("healthcheck")
         if probe is None:
-            assert process.wait(120) == 0, self.log
+            assert process.wait(PATIENCE_SECONDS) == 0, self.log
         elif name not in self._ready:
-            wait_until(lambda: process.poll() is not None or self.is_healthy(name), name, 120)
+            wait_until(lambda: process.poll() is not None or self.is_healthy(name), name)
             assert process.poll() is None, self.log
             self._ready.add(name)
 
@@ -81,7 +84,9 @@ class Stack(Server):
             found, options["user"] = Path(found).resolve(), "nobody"
         with (self.folder / "log").open("ab") as log:
             command = [found, *map(self.on_host, arguments)]
-            return psutil.Popen(command, env=image | given, cwd=self.folder / name, stdout=log, stderr=log, **options)
+            return psutil.Popen(
+                command, env=image | given, cwd=self.folder / name, **{"stdout": log, "stderr": log, **options}
+            )
 
     def _prepare_postgres(self, environment):
         """What the image's entry point does with an empty volume."""

@@ -3,13 +3,13 @@
 import re
 import subprocess
 
-import httpx
 import pytest
 from safetensors.torch import load
 
 from ckptforge.settings import Settings
 from tests.support.checks import assert_identical
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, wait_until
+from tests.support.service import fetch, http_client
 from tests.system.deployment.stack import Stack, compose_config, services_of
 from tests.system.faults.trial import example_weights
 
@@ -78,22 +78,26 @@ def test_the_gpu_worker_needs_its_profile(env_file, services):
 
 def test_the_same_commands_and_environment_run_a_job_and_serve_its_files(env_file):
     services = services_of(env_file)
-    key = services["api"]["environment"]["CKPTFORGE_API_KEYS"]
-    with Stack(services) as stack, httpx.Client(base_url=stack.on_host("http://api:8000"), timeout=90) as api:
+    with Stack(services) as stack, http_client(base_url=stack.on_host("http://api:8000")) as api:
         request = {"recipe": {"source": stack.on_host("/checkpoints/zero3-llama")}}
         assert api.post("/v1/jobs", json=request).status_code == 401
-        api.headers["Authorization"] = f"Bearer {key}"
-        job = api.post("/v1/jobs", json=request, headers={"Prefer": "wait=60"}).json()
+        adding = stack.run("api", "ckptforge", "keys", "add", "alice", stdout=subprocess.PIPE, text=True)
+        api.headers["Authorization"] = f"Bearer {adding.communicate()[0].strip()}"
+        path = api.post("/v1/jobs", json=request).headers["Location"]
+        wait_until(lambda: api.get(path, headers={"Prefer": "wait=60"}).json()["finished_at"], "the job")
+        job = api.get(path).json()
         assert job["status"] == "succeeded", stack.log
-        assert job["recipe"]["output"]["uri"] == f"s3://models/outputs/{job['id']}"
+        assert job["recipe"]["output"]["uri"] == f"s3://models/outputs/alice/{job['id']}"
 
         link = api.get(f"/v1/jobs/{job['id']}/files/model.safetensors").headers["Location"]
         assert link.startswith(stack.on_host(services["api"]["environment"]["CKPTFORGE_S3_PUBLIC_URL"]))
-        assert httpx.get(link.partition("?")[0]).status_code == 403
-        assert_identical(load(httpx.get(link).content), example_weights())
+        assert fetch(link.partition("?")[0]).status_code == 403
+        assert_identical(load(fetch(link).content), example_weights())
 
         elsewhere = api.post("/v1/jobs", json={"recipe": {"source": "s3://private/model"}})
-        assert (elsewhere.status_code, "CKPTFORGE_READ_ROOTS" in elsewhere.text) == (403, True)
+        assert (elsewhere.status_code, "read_roots of the key alice" in elsewhere.text) == (403, True)
+        operator = {"Authorization": f"Bearer {services['api']['environment']['CKPTFORGE_API_KEYS']}"}
+        assert [listed["owner"] for listed in api.get("/v1/jobs", headers=operator).json()["data"]] == ["alice"]
 
         assert stack.run("bucket", *services["bucket"]["command"]).wait() == 0  # as on every later `up`
 

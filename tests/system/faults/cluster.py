@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
+import psycopg
 from standardwebhooks import Webhook
 
+from ckptforge.settings import Settings
 from tests.support.proxy import Proxy
 from tests.support.servers import DUMMY_AWS, Redis, find_program, free_port, wait_until
 from tests.support.service import Service
@@ -84,11 +86,17 @@ class Cluster(Service):
         if self.api is None or self.api.poll() is not None:
             self.start_api()
         pids = {worker.pid for worker in self._workers}
-        wait_until(lambda: pids <= {_pid(listed["id"]) for listed in self.workers()}, "the workers", 120)
+        wait_until(lambda: pids <= {_pid(listed["id"]) for listed in self.workers()}, "the workers")
 
     def worker_of(self, job_id):
         pid = _pid(self.job(job_id)["worker"])
         return next(worker for worker in self._workers if worker.pid == pid)
+
+    def age_lease(self, job_id):
+        """As if a lease's time had passed. A lease short enough to wait for would also run out on a stalled machine."""
+        settings = Settings.from_environment(self.environment)
+        with psycopg.connect(settings.database) as ledger:
+            ledger.execute("UPDATE jobs SET due_at = due_at - %s WHERE id = %s", [settings.lease_seconds, job_id])
 
     def job_processes(self):
         """All but the API, the workers and their fork servers, so also whatever has been orphaned."""

@@ -9,12 +9,17 @@ import pytest
 from tests.support.servers import wait_until
 from tests.system.faults.trial import DECISION, MANIFEST, MARKER, SECOND_SHARD
 
-SETTINGS = {"lease_seconds": 5}
-
 
 def kill_job_process(trial):
     [process] = trial.cluster.job_processes()
     process.kill()
+
+
+def kill_worker(trial, job_id):
+    worker = trial.cluster.worker_of(job_id)
+    worker.kill()
+    worker.wait()
+    trial.cluster.age_lease(job_id)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +101,7 @@ def test_a_worker_that_was_frozen_past_its_lease_cannot_disturb_the_next_attempt
     frozen, [stale_process] = trial.cluster.worker_of(job_id), trial.cluster.job_processes()
     fresh = trial.on("hold", "CompleteMultipartUpload", MANIFEST)
     os.killpg(frozen.pid, signal.SIGSTOP)
+    trial.cluster.age_lease(job_id)
     fresh.wait()
     stale.lift()
     os.killpg(frozen.pid, signal.SIGCONT)
@@ -116,6 +122,7 @@ def test_a_worker_that_was_frozen_while_it_cleaned_up_spares_the_next_attempt(tr
     kill_job_process(trial)
     cleaning.wait()
     frozen.suspend()
+    trial.cluster.age_lease(job_id)
     fresh.wait()
     cleaning.lift()
     frozen.resume()
@@ -138,14 +145,14 @@ def test_two_jobs_for_one_output_take_turns(trial):
 def test_a_killed_workers_job_runs_again_on_another(trial):
     trial.cluster.keep_workers(2)
     job_id, _ = trial.catch()
-    trial.cluster.worker_of(job_id).kill()
+    kill_worker(trial, job_id)
     trial.assert_converted(job_id, attempt=2)
     assert any("worker_lost" in event["message"] for event in trial.cluster.events(job_id))
 
 
 def test_a_worker_killed_after_publishing_has_its_output_adopted(trial):
     job_id, _ = trial.catch("hold_reply", "CompleteMultipartUpload", MANIFEST)
-    trial.cluster.worker_of(job_id).kill()
+    kill_worker(trial, job_id)
     trial.assert_converted(job_id)
 
 

@@ -42,7 +42,7 @@ def test_jobs_submitted_twice_over_three_workers_each_give_one_output_and_one_we
         assert_identical(load(bucket.get(f"out/{job_id}/model.safetensors")), wanted)
 
     received = cluster.receiver.received
-    wait_until(lambda: len(received) >= JOBS, "the webhooks")
+    wait_until(lambda: all(map(received.get, ids)), "the webhooks")
     assert {job_id: list(hooks.values()) for job_id, hooks in received.items()} == {id: ["job.succeeded"] for id in ids}
     assert len({hook for hooks in received.values() for hook in hooks}) == JOBS
     assert f'ckptforge_jobs_total{{status="succeeded"}} {JOBS}.0' in cluster.http.get("/metrics").text

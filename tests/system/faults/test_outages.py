@@ -83,6 +83,7 @@ def test_a_success_is_recorded_once_the_database_is_back(trial, postgresql):
 
 def test_every_log_line_is_json_and_names_its_job(trial):
     job = trial.assert_converted(trial.submit())
+    wait_until(lambda: f"succeeded: Wrote {trial.output}" in trial.cluster.log, "the line that follows the commit")
     records = [json.loads(line) for line in trial.cluster.log.splitlines()]
     told = [record["message"].partition(":")[0] for record in records if record.get("job_id") == job["id"]]
     assert {"queued", "started", "succeeded"} <= set(told)

@@ -12,7 +12,7 @@ from tests.system.faults.trial import MARKER, example_weights
 
 def test_a_job_outlasts_ctrl_c_a_hang_up_and_kill_9_which_all_take_the_worker_along(tmp_path, bucket, seaweedfs):
     recipe = {"source": str(EXAMPLE), "output": {"uri": f"{bucket.uri}/out"}}
-    with Proxy(seaweedfs.url) as proxy, Service(tmp_path, {"AWS_ENDPOINT_URL": proxy.url}) as service:
+    with Proxy(seaweedfs.url) as proxy, Service(tmp_path, {"AWS_ENDPOINT_URL": proxy.url}, cold=True) as service:
         held = proxy.on("hold", "UploadPart", "model.safetensors", times=3)
         service.start_api(workers=1)
         job_id = service.submit(recipe)

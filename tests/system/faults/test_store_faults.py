@@ -72,7 +72,8 @@ def test_a_lost_reply_costs_no_attempt(trial, operation, name, times):
 def test_a_marker_that_could_not_be_removed_goes_later(trial):
     trial.on("fail", "DeleteObject", MARKER, times=2)
     job = trial.ended(trial.submit(), "succeeded")
-    wait_until(lambda: MARKER not in trial.bucket.names("out"), "the marker to go", 30)
+    wanted = {MANIFEST, *(file["name"] for file in job["result"]["files"])}
+    wait_until(lambda: set(trial.bucket.names("out")) == wanted, "the marker and the writer's record to go")
     trial.assert_converted(job["id"])
 
 
@@ -140,5 +141,6 @@ def test_a_canceled_replacement_leaves_the_earlier_output(trial):
 
 def test_a_job_that_overruns_its_deadline_is_not_tried_again(trial):
     trial.on("hold", "UploadPart", SECOND_SHARD)
+    trial.cluster.proxy.on("in_turn", times=None)  # on a slow machine, the deadline comes at some earlier request
     job = trial.assert_nothing_written(trial.submit(timeout_seconds=2), "failed", "timed_out")
     assert job["attempt"] == 1
