@@ -1,5 +1,6 @@
 """From bucket to bucket on a loopback SeaweedFS, against copying down, converting and copying up."""
 
+import json
 import os
 import shutil
 import sys
@@ -47,9 +48,12 @@ def _against_copying(service, store, sync, to_torch, runs, device):
         options = ("--dtype", "bf16", "--device", device)
         one_shot = (CKPTFORGE, "convert", SOURCE, f"s3://{BUCKET}/command{number}", *options)
         by_command = run_command(*one_shot, environment=store.environment)
+        manifest = store.client.get_object(Bucket=BUCKET, Key=f"command{number}/ckptforge.json")["Body"].read()
         os.sync()
         job = run_job(service, recipe(f"job{number}"))
-        results.append((peer, Run(by_command.seconds, by_command.peak_memory, job.bytes_read), job))
+        results.append(
+            (peer, Run(by_command.seconds, json.loads(manifest)["stats"]["peak_memory"], job.bytes_read), job)
+        )
     run_command(CKPTFORGE, "diff", converted, f"s3://{BUCKET}/job0", environment=store.environment)
     name, peer_name = "ZeRO-3, 500M, to bf16", "`aws s3 sync`, the script, `aws s3 sync`"
     table = peers.rows(name, peer_name, 3, *map(median, zip(*results, strict=True)), scratch)

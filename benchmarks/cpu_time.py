@@ -6,8 +6,12 @@ import statistics
 import sys
 import time
 
-from ckptforge_workers.engine.in_process import convert
+import torch  # noqa: F401 - loaded beforehand, as in a worker
 
+from ckptforge_workers.engine.in_process import convert
+from ckptforge_workers.steps.applying import load_steps
+
+load_steps()
 recipe, times = json.loads(sys.argv[1]), []
 for _ in range(int(sys.argv[2])):
     started = time.process_time()

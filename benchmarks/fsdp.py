@@ -29,13 +29,18 @@ VERL += ("cloudpickle==3.1.3", "orjson==3.13.0", "pyvers==0.2.3", "importlib_met
 
 
 def against_verl(inputs, runs, device, start_service):
+    work = verls_work(inputs)
+    with start_service() as service:
+        print_table("verl's rank files", peers.HEADER, peers.compare(work, service, runs, device))
+
+
+def verls_work(inputs):
     actor = inputs.generated_fsdp("verl") / "global_step_10/actor"
     merger = ("env", f"PYTHONPATH={_installed_verl(inputs)}", sys.executable, "-m", "verl.model_merger", "merge")
     command = (*merger, "--backend", "fsdp", "--local_dir", actor, "--target_dir", "OUTPUT")
     recipe = {"source": str(actor), "output": {"dtype": "bf16"}}
-    work = peers.Work("verl's FSDP2, 500M, 4 ranks, to bf16", actor, recipe, "`verl.model_merger`", command, 3)
-    with start_service() as service:
-        print_table("verl's rank files", peers.HEADER, peers.compare(work, service, runs, device))
+    name = "verl's FSDP2, 500M, 4 ranks, to bf16"
+    return peers.Work(name, actor, recipe, "`verl.model_merger`", command, 3, **peers.ROUNDED)
 
 
 def _installed_verl(inputs):

@@ -1,16 +1,14 @@
 """A LoRA merge to q8_0, against PEFT and then llama.cpp's converter."""
 
-import json
 import shutil
 import sys
-from dataclasses import replace
 
 from gguf import GGUFReader, dequantize
 from numpy.linalg import norm
 
-from benchmarks.measuring import Run, cleared, median, print_table, run_command, run_job, size_of
-from benchmarks.peers import HEADER, rows
-from tests.support.checks import CKPTFORGE
+from benchmarks import floors
+from benchmarks.measuring import Run, cleared, print_table, run_command, size_of
+from benchmarks.peers import HEADER, Race, Work, rows
 
 
 def require_agreement(ours, theirs):
@@ -22,36 +20,31 @@ def require_agreement(ours, theirs):
         assert norm(got - want) < 0.01 * norm(want), name
 
 
-def measure(inputs, runs, device, start_service):
-    llama_cpp, lora = inputs.llama_cpp_source(), inputs.lora_with_tokenizer()
-    with start_service() as service:
-        theirs, ours, recipe_file = (service.folder / name for name in ("theirs", "ours", "recipe.json"))
+class GgufRace(Race):
+    def __init__(self, inputs, service, device):
+        self._llama_cpp, lora = inputs.llama_cpp_source(), inputs.lora_with_tokenizer()
         recipe = {"source": str(lora / "base"), "steps": [{"op": "merge_lora", "adapter": str(lora / "adapter")}]}
-        recipe["output"] = {"uri": str(ours), "format": "gguf", "quantization": "q8_0"}
-        recipe_file.write_text(json.dumps(recipe))
-
-        def peer():
-            merged = cleared(theirs) / "merged"
-            first = run_command(sys.executable, "-m", "benchmarks.with_peft", "merge", lora, merged, device)
-            shutil.copy(lora / "base/tokenizer.model", merged)
-            options = "--outtype", "q8_0", "--outfile", theirs / "model.gguf"
-            second = run_command(sys.executable, llama_cpp / "convert_hf_to_gguf.py", merged, *options)
-            return Run(first.seconds + second.seconds, max(first.peak_memory, second.peak_memory), 0)
-
-        def command():
-            cleared(ours)
-            run = run_command(CKPTFORGE, "convert", "--recipe", recipe_file, "--device", device)
-            return replace(run, peak_memory=json.loads((ours / "ckptforge.json").read_text())["stats"]["peak_memory"])
-
-        def job():
-            cleared(ours)
-            return run_job(service, recipe)
-
-        job()  # warms the page cache
-        medians = map(median, zip(*((peer(), command(), job()) for _ in range(runs)), strict=True))
+        recipe["output"] = {"format": "gguf", "quantization": "q8_0"}
         name, peer_name = "LoRA r=16 on all linears, 1.1B, to q8_0", "PEFT, then `convert_hf_to_gguf.py`"
-        table = list(rows(name, peer_name, 4, *medians, size_of(theirs / "merged")))
-        require_agreement(ours / "model.gguf", theirs / "model.gguf")
+        super().__init__(Work(name, lora, recipe, peer_name, (), 4, arithmetic=floors.merging_to_q8_0), service, device)
+
+    def peer(self):
+        lora, merged = self.work.folder, cleared(self.theirs) / "merged"
+        first = run_command(sys.executable, "-m", "benchmarks.with_peft", "merge", lora, merged, self._device)
+        shutil.copy(lora / "base/tokenizer.model", merged)
+        options = "--outtype", "q8_0", "--outfile", self.theirs / "model.gguf"
+        second = run_command(sys.executable, self._llama_cpp / "convert_hf_to_gguf.py", merged, *options)
+        return Run(first.seconds + second.seconds, max(first.peak_memory, second.peak_memory), 0)
+
+
+def measure(inputs, runs, device, start_service):
+    with start_service() as service:
+        race = GgufRace(inputs, service, device)
+        race.job()  # warms the page cache
+        *medians, floor = race.in_turn(runs)
+        work, scratch = race.work, size_of(race.theirs / "merged")
+        table = list(rows(work.name, work.peer_name, work.target, *medians, scratch, floor))
+        require_agreement(race.ours / "model.gguf", race.theirs / "model.gguf")
     read = HEADER.index("Read")  # which takes runs with a cold cache
     header, *table = (row[:read] + row[read + 1 :] for row in (HEADER, *table))
     print_table("To GGUF", header, table)

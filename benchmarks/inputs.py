@@ -10,6 +10,7 @@ from tests.support.servers import ROOT
 
 QUIET = {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 QUIET["TORCHDYNAMO_DISABLE"] = "1"  # or importing bitsandbytes, as PEFT does, would cost a peer seconds
+LINEAR_VALUES = 22 * 2048 * (2 * 2048 + 2 * 256 + 3 * 5632)  # of the 1.1B model
 
 
 class Inputs:
@@ -60,6 +61,10 @@ class Inputs:
     def nf4(self):
         arguments = ["benchmarks.with_quantizers", "to_nf4", self.lora() / "base"]
         return self._made("nf4-1.1b", lambda draft: self._run([({}, [*arguments, draft, "cpu"])]))
+
+    def own_nf4(self):
+        arguments = ["ckptforge_workers", "convert", "--quantize", "nf4", self.lora() / "base"]
+        return self._made("own-nf4-1.1b", lambda draft: self._run([({}, [*arguments, draft])]))
 
     def llm_compressor(self):
         arguments = ["benchmarks.with_quantizers", "install"]

@@ -1,5 +1,6 @@
 """Timing commands and jobs, and printing tables."""
 
+import json
 import os
 import shutil
 import statistics
@@ -7,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from benchmarks.inputs import QUIET
+from tests.support.checks import CKPTFORGE
 from tests.support.servers import ROOT
 
 MIB = 2**20
@@ -41,6 +43,16 @@ def run_command(*command, environment=()):
             log.seek(0)
             sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read().decode()[-3000:]}")
     return Run(seconds, usage.ru_maxrss * 1024, usage.ru_inblock * 512)
+
+
+def run_convert(recipe, device):
+    """Into a local folder. The kernel's peak for a child is never below this process's, so the manifest's is taken."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(recipe, file)
+        file.flush()
+        run = run_command(CKPTFORGE, "convert", "--recipe", file.name, "--device", device)
+    manifest = json.loads(Path(recipe["output"]["uri"], "ckptforge.json").read_text())
+    return replace(run, peak_memory=manifest["stats"]["peak_memory"])
 
 
 def run_job(service, recipe, **request):

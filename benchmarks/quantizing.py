@@ -2,6 +2,7 @@
 
 import sys
 
+from benchmarks import floors
 from benchmarks.measuring import print_table
 from benchmarks.peers import HEADER, Work, compare
 
@@ -14,12 +15,23 @@ def works(inputs, device):
     recipe = {"source": str(nf4), "steps": [{"op": "dequantize"}]}
     command = (sys.executable, *MODULE, "from_nf4", nf4, "OUTPUT", device)
     one_bf16_step = ("--rtol", 2**-7)
-    yield Work("NF4 to bf16, 1.1B", nf4, recipe, "transformers with bitsandbytes", command, 3, one_bf16_step)
+    peer = "transformers with bitsandbytes"
+    yield Work("NF4 to bf16, 1.1B", nf4, recipe, peer, command, 3, one_bf16_step, arithmetic=floors.from_nf4)
 
     recipe = {"source": str(plain), "steps": [{"op": "quantize", "scheme": "fp8_dynamic"}]}
     command = (python, *MODULE, "to_fp8", plain, "OUTPUT", device)
     one_fp8_step = ("--rtol", 2**-3, "--atol", 2**-9)  # it divides in bf16, and so rounds twice
-    yield Work("bf16 to FP8, 1.1B", plain, recipe, "`model_free_ptq`", command, 2, one_fp8_step, same_config=False)
+    yield Work(
+        "bf16 to FP8, 1.1B",
+        plain,
+        recipe,
+        "`model_free_ptq`",
+        command,
+        2,
+        one_fp8_step,
+        same_config=False,
+        arithmetic=floors.to_fp8,
+    )
 
 
 def measure(inputs, runs, device, start_service):

@@ -51,7 +51,7 @@ def _small_rows(inputs, runs):
         return Run(*json.loads(subprocess.check_output(command, cwd=ROOT)))
 
     def zero3(ranks):
-        return timed({"source": str(inputs.generated_zero3(ranks, 1000, 4 * 10**6))}, runs, dtype="bf16")
+        return timed({"source": str(inputs.generated_zero3(ranks, 1000, 4 * 10**6))}, 5 * runs, dtype="bf16")
 
     def lora(modules, runs, patterns=False):
         folder = inputs.generated_lora(modules, patterns)

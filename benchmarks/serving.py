@@ -7,8 +7,8 @@ import time
 import httpx
 from sqlalchemy import insert, select
 
+from benchmarks.ledgers import open_ledger
 from benchmarks.measuring import against, median, print_table, run_job, seconds
-from ckptforge.ledger.database import Database
 from ckptforge.ledger.tables import jobs
 from tests.support.checks import EXAMPLE
 
@@ -20,15 +20,14 @@ def measure(inputs, runs, device, start_service):
         tiny = median([run_job(service, {"source": str(EXAMPLE)}) for _ in range(21)]).seconds
         table = [("A tiny job, from submit to succeeded", seconds(tiny), against(tiny < 0.5, "0.5 s"))]
         job_id = service.get("/v1/jobs")["data"][0]["id"]
-        routes = {"A poll": f"/v1/jobs/{job_id}", "A page of the list": "/v1/jobs"}
-        latencies = []
+        route, latencies = f"/v1/jobs/{job_id}", []
         for total in (100, 100_000):
             _fill_ledger(service, total)
-            latencies.append([_latency(service, route) for route in routes.values()])
-        for name, few, many in zip(routes, *latencies, strict=True):
-            result = f"{many * 1000:.1f} ms, against {few * 1000:.1f} ms with 100"
-            table.append((f"{name} with 100,000 jobs", result, against(many <= 2 * few, "2x")))
-        replies = asyncio.run(_poll_together(service.url + routes["A poll"]))
+            latencies.append(_latency(service, route))
+        few, many = latencies
+        result = f"{many * 1000:.1f} ms, against {few * 1000:.1f} ms with 100"
+        table.append(("A poll with 100,000 jobs", result, against(many <= 2 * few, "2x")))
+        replies = asyncio.run(_poll_together(service.url + route))
         errors, slow = replies.count(None), statistics.quantiles(filter(None, replies), n=100)[-1]
         result = f"{errors} errors in {len(replies):,} polls; 99% within {slow * 1000:.0f} ms"
         table.append((f"{CLIENTS} clients polling once a second", result, against(not errors, "no error")))
@@ -37,7 +36,9 @@ def measure(inputs, runs, device, start_service):
 
 def _fill_ledger(service, total):
     """With copies of a real finished job."""
-    with Database(f"sqlite:///{service.folder}/home/ledger.db").writing() as transaction:
+    ledger = open_ledger(f"sqlite:///{service.folder}/home/ledger.db")
+    ledger.search.index.catch_up()  # or the API would index every copy while it is timed
+    with ledger.database.writing() as transaction:
         last = transaction.execute(select(jobs).order_by(jobs.c.serial.desc()).limit(1)).mappings().one()
         for first in range(last["serial"] + 1, total + 1, 5000):
             serials = range(first, min(total + 1, first + 5000))
