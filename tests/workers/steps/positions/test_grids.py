@@ -225,3 +225,27 @@ def test_a_longest_edge_does_not_hold_images_at_the_old_size(tmp_path):
     resize(source, tmp_path / "out", image_size=24)
     processor = hf.EomtImageProcessorPil(**read_json(tmp_path / "out", "preprocessor_config.json"))
     assert processor(Image.new("RGB", (50, 50))).pixel_values[0].shape == (3, 24, 24)
+
+
+@torch.no_grad()
+def test_cohere2s_processor_counts_the_tokens_of_a_tile(tmp_path):
+    vision, text = {**VISION, "model_type": "siglip_vision_model"}, {**DECODER, "model_type": "cohere2"}
+    config = hf.Cohere2VisionConfig(vision_config=vision, text_config=text, alignment_intermediate_size=8)
+    source, out = tmp_path / "in", tmp_path / "out"
+    hf.Cohere2VisionModel(config).save_pretrained(source)
+    write_json(source, "preprocessor_config.json", {"size": box(16), "patch_size": 2})
+    resize(source, out, image_size=24)
+    tokens = read_json(out, "preprocessor_config.json")["patch_size"] ** 2
+    model = hf.Cohere2VisionModel.from_pretrained(out)
+    states = model.multi_modal_projector(model.vision_tower(torch.randn(1, 3, 24, 24)).last_hidden_state)
+    assert states.shape[1:-1].numel() == tokens == 9
+
+
+@pytest.mark.parametrize(("tokens", "prefix"), [(4, None), (100, None), (100, 101)])
+def test_detection_tokens_are_never_taken_for_patches(tokens, prefix, tmp_path):
+    config = hf.YolosConfig(
+        **VISION | {"image_size": [16, 16]}, num_detection_tokens=tokens, use_mid_position_embeddings=False
+    )
+    hf.YolosModel(config).save_pretrained(tmp_path / "in")
+    with refused("unsupported_feature", "detection_tokens"):
+        resize(tmp_path / "in", tmp_path / "out", image_size=24, prefix_rows=prefix)

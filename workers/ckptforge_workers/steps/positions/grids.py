@@ -93,6 +93,9 @@ def _require_plain_grid(checkpoint: Checkpoint, table: Table, section: Section) 
     if relative := next((name for name in checkpoint.tensors if name.endswith("relative_position_bias_table")), None):
         message = f"{relative} also depends on the image size, and relative position tables cannot be resized."
         raise ConversionError("unsupported_feature", message)
+    if (detection := f"{table.module}detection_tokens") in checkpoint.tensors:
+        message = f"{table.name} ends in rows for {detection}. That model resizes the table for each image by itself."
+        raise ConversionError("unsupported_feature", f"{message} Change `size` in its preprocessor instead.")
 
 
 def _timm_input_size(section: Section) -> list[Any] | None:

@@ -98,6 +98,9 @@ def with_image_tokens(source: Checkpoint, result: Checkpoint, old: Pair, new: Pa
     if side := as_count(config.get("scale_factor")):  # Idefics3's and SmolVLM's
         merged = {"image_seq_len": _merged(new, side)}
         result = _edited(result, [(_PROCESSOR,)], lambda _, fields: merged if "image_seq_len" in fields else {})
+    if side := as_count(config.get("downsample_factor")):  # Cohere2's `patch_size` counts the tokens along a tile
+        was, now = {"patch_size": old[0] // side}, {"patch_size": math.isqrt(_merged(new, side))}
+        result = _edited(result, _IMAGE_PROCESSORS, lambda _, fields: now if was.items() <= fields.items() else {})
     return result
 
 
