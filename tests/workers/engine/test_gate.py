@@ -128,6 +128,24 @@ def test_a_step_excuses_what_it_touches_and_no_more(tmp_path, step):
 
 
 @pytest.mark.parametrize(
+    ("built", "stated", "words"),
+    [({}, {"num_hidden_layers": 1}, "layers.1"), ({"attention_bias": True}, {"attention_bias": False}, "proj.bias")],
+)
+def test_renaming_into_the_model_excuses_nothing_that_the_config_leaves_out(tmp_path, built, stated, words):
+    def foreign(tensors):
+        return {name.replace(".layers.", ".blocks."): item for name, item in tensors.items()}
+
+    source = folder_of(tmp_path / "in", build(LLAMA, **built), foreign, **stated)
+    with refused("ambiguous_input", words):
+        Run(source, {"op": "rename", "match": "blocks", "to": "layers"}, {"op": "drop", "match": "lm_head"})
+
+
+def test_a_layout_of_ones_own_may_take_several_steps(tmp_path):
+    steps = {"op": "fuse", "parts": GATE_UP, "into": "gate_up_proj"}, {"op": "rename", "match": "gate_up", "to": "in"}
+    assert "model.layers.1.mlp.in_proj.weight" in Run(folder_of(tmp_path / "in", build(LLAMA)), *steps).tensors
+
+
+@pytest.mark.parametrize(
     ("config", "reason"),
     [
         (None, "no config"),

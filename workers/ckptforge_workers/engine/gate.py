@@ -155,7 +155,7 @@ def _require_used(view: View, intentions: Intentions, findings: Findings) -> lis
     assert view.model
     within, spare = sort_leftovers(view)
     if view.missing or view.misshapen:  # else the steps gave the model its own layout, and these are beyond its config
-        within = [name for name in within if name not in intentions.named]
+        within = [name for name in within if name not in intentions.displaced]
     spare = [name for name in spare if name not in intentions.named]
     if within:
         message = f"{view.model.class_name}, as the config describes it, would run without {listing(within, 4)}."

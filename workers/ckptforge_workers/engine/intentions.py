@@ -18,6 +18,7 @@ class Intentions:
     absent: set[str] = field(default_factory=set)  # names in memory
     reshaped: set[str] = field(default_factory=set)  # names in memory too
     named: set[str] = field(default_factory=set)  # the checkpoint's names
+    displaced: set[str] = field(default_factory=set)  # those of them that were made of tensors with a place
     fields: set[str] = field(default_factory=set)  # of the config
     is_part: bool = False
     moved_packed: bool = False  # a step chose or renamed quantized tensors, whose names in memory are not known
@@ -39,9 +40,12 @@ class Intentions:
             gone = {live for live, names in view.sources.items() if not touched.isdisjoint(names)}
             self.absent |= gone | {name for names in view.claimed_ties if gone.intersection(names) for name in names}
             wraps = isinstance(step, Rename) and unwrap(f"{step.to}x") != f"{step.to}x"
-            self.named |= {
+            named = {
                 name for name in new if name not in old and (wraps or unwrap(name) == name or is_adapter_tensor(name))
             }
+            self.named |= named
+            if gone or not touched.isdisjoint(self.displaced):
+                self.displaced |= named
             if gone:
                 left = fitting.view_of(after, deliberate=self.named)
                 self.reshaped |= {live for live in gone.intersection(left.misshapen) if not _alike(live, view, left)}
