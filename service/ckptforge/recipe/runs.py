@@ -77,6 +77,8 @@ def choose_save(found: File | Folder, source: Source) -> tuple[Folder, Source]:
     if run is None:
         if isinstance(found, Folder) and wanted is not None and wanted == step_of(found):
             return found, source
+        if isinstance(found, Folder) and step_of(found) is None and not source.tag and tags_in(found):
+            return found, source.model_copy(update={"checkpoint": None, "tag": _chosen_tag(found, wanted)})
         message = f"{found.uri} holds no checkpoint-N folders, nor any like them."
         raise ConversionError("source_not_found", f"{message} Give the run's folder, or leave `checkpoint` out.")
     saves = saves_in(run)
@@ -91,6 +93,15 @@ def choose_save(found: File | Folder, source: Source) -> tuple[Folder, Source]:
         like = re.sub(r"[0-9]+$", "", saves[max(saves)]) if saves else "step "
         raise ConversionError("source_not_found", f"{run.uri} has no {like}{number}. It has: {_names(saves)}.")
     return chosen, source.model_copy(update={"checkpoint": number})
+
+
+def _chosen_tag(run: Folder, wanted: int | str | None) -> str:
+    tags = tags_in(run)
+    if not isinstance(wanted, int):
+        return next(filter(None, (read_pointer(run, pointer) for pointer in DEEPSPEED_POINTERS)), tags[max(tags)])
+    if wanted not in tags:
+        raise ConversionError("source_not_found", f"{run.uri} has no global_step{wanted}. It has: {_names(tags)}.")
+    return tags[wanted]
 
 
 def _tracked_save(run: Folder, tracker: File, source: Source) -> tuple[Folder, Source]:

@@ -36,6 +36,7 @@ def recipe(source, adapter=None, **fields):
         ({"uri": "trainer", "checkpoint": "latest"}, 20, (20, None)),
         ({"uri": "zero", "tag": "global_step10"}, 10, (None, "global_step10")),
         ("zero", 3, (None, "global_step3")),
+        ({"uri": "zero", "checkpoint": "latest"}, 3, (None, "global_step3")),
         ("megatron", 2, (2, None)),
     ],
 )

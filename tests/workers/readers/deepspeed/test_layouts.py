@@ -159,6 +159,17 @@ def test_choosing_a_tag(tmp_path):
         opened(folder)
 
 
+def test_checkpoint_chooses_among_numbered_tags(tmp_path):
+    folder, _ = copy_of("stage2", tmp_path)
+    shutil.copytree(FIXTURES / "stage3/global_step3", folder / "global_step10")
+    assert_identical(read(folder, checkpoint=10), live_weights("stage3"))
+    assert opened(folder, checkpoint="latest").origin.source.tag == "global_step3"
+    with refused("source_not_found", "no global_step4", "global_step3, global_step10"):
+        opened(folder, checkpoint=4)
+    (folder / "latest").unlink()
+    assert opened(folder, checkpoint="latest").origin.source.tag == "global_step10"
+
+
 def test_a_published_model_may_keep_a_stray_latest(tmp_path):
     save_model(tmp_path, {"weight": torch.ones(2)})
     (tmp_path / "latest").write_text("global_step9")
