@@ -93,6 +93,12 @@ def test_a_tied_head_that_is_also_stored_follows_the_embedding(tmp_path):
     run.check(source=save_model(tmp_path / "both", both, json.loads((run.base / "config.json").read_text())))
 
 
+def test_token_rows_of_a_shared_table_are_found_in_a_state_dict(tmp_path):
+    run = Run.of(tmp_path, bart(), trainable_token_indices={"shared": [40, 7]})
+    run.check({"op": "merge_lora"}, source=run.save_state_dict())
+    assert run.config["tie_word_embeddings"] is True
+
+
 def test_any_masked_model_can_be_untied(tmp_path):
     run = Run.of(tmp_path, hf.ConvBertForMaskedLM(hf.ConvBertConfig(**SIZES, **TOKENS)), ["word_embeddings"])
     run.check()

@@ -13,6 +13,7 @@ from ckptforge_workers.naming.peft_keys import PeftKey, choose_adapter, parse_pe
 from ckptforge_workers.naming.wrappers import without_prefixes
 from ckptforge_workers.steps.lora.adapter import Adapter, Contents, Replacement, Tensors, TokenRows, Update, pair
 from ckptforge_workers.tensors import LazyTensor
+from ckptforge_workers.tensors.passes import same_values
 
 _WRAPPED_WRAPPERS = re.compile(r"(\.base_layer)*$")
 
@@ -32,6 +33,7 @@ def read(contents: Contents) -> Adapter:
         contents.findings.warn("other_adapters", f"Only the adapter {chosen} is used. Left out: {listing(others)}.")
     adapter = Adapter([])
     layers: dict[str, dict[str, LazyTensor]] = {}
+    tables: dict[str, LazyTensor] = {}
     for name, key in keys.items():
         tensor = contents.tensors[name]
         if key.role == "training_only" or (chosen and key.adapter not in (chosen, None)):
@@ -39,9 +41,11 @@ def read(contents: Contents) -> Adapter:
         if key.role == "saved":
             adapter.replacements[_saved_name(key, chosen)] = Replacement(tensor, "trained")
         elif key.role == "tokens":
-            adapter.token_rows |= _token_rows(key.module, tensor, contents.config)
+            tables[key.module] = tensor
         else:
             layers.setdefault(key.module, {})[key.ending] = tensor
+    for module in tables:
+        adapter.token_rows |= _token_rows(module, tables, contents.config)
     # Files for ComfyUI and diffusers give each layer an alpha, as kohya's do.
     for name in [name for name in plain if name.endswith(".alpha") and plain[name].numel == 1]:
         if not contents.inside and (module := without_prefixes(name).removesuffix(".alpha")) in layers:
@@ -86,12 +90,15 @@ def _update(wrapped: str, parts: Tensors, config: AdapterConfig) -> Update:
     )
 
 
-def _token_rows(module: str, values: LazyTensor, config: AdapterConfig) -> dict[str, TokenRows]:
-    indices = config.trainable_token_indices
+def _token_rows(module: str, tables: Tensors, config: AdapterConfig) -> dict[str, TokenRows]:
+    values, indices = tables[module], config.trainable_token_indices
     if isinstance(indices, dict):
         listed = [rows for suffix, rows in indices.items() if module.endswith(suffix)]
         if not listed and HEAD_NAME.search(f"{module}.weight"):
             return {}  # a tied head's view of the embedding's rows, which reach it through the tie
+        # An encoder and a decoder each show the rows of the table that they share.
+        twins = () if listed else (other for other in tables if same_values(tables[other], values))
+        listed += [rows for twin in twins for suffix, rows in indices.items() if twin.endswith(suffix)]
         indices = listed[0] if listed else []
     if not indices:
         message = f"{module} has trained token rows, and no trainable_token_indices says which. Give `adapter_config`."
