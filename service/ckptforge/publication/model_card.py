@@ -14,7 +14,7 @@ from ckptforge.recipe.documents import parse_document
 from ckptforge.schemas.manifest import Manifest
 from ckptforge.schemas.messages import format_size
 from ckptforge.storage import File, Storage, locations
-from ckptforge.storage.file_names import ADAPTER_CONFIG, MODEL_CARD
+from ckptforge.storage.file_names import ADAPTER_CONFIG, CONFIG, MODEL_CARD
 from ckptforge.storage.hub import HubStore, parts_of
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ _INHERITED = {
 class Heritage:
     base: str | None = None  # a public repository
     metadata: dict[str, Any] = field(default_factory=dict)
+    classes: list[Any] = field(default_factory=list)  # of the model whose card gave the task
 
 
 def find_heritage(recipe: Recipe, storage: Storage) -> Heritage:
@@ -45,14 +46,18 @@ def find_heritage(recipe: Recipe, storage: Storage) -> Heritage:
     named += [_beside(storage, places[0], ADAPTER_CONFIG, lambda file: file.read_json().get("base_model_name_or_path"))]
     named += [name for card in cards for name in _as_list(card.get("base_model"))[:1]]
     base = next((name for name in named if _is_public_model(storage, name)), None)
-    cards += [_metadata(storage, f"hf://{base}")] if base else []
+    if base:
+        places.append(f"hf://{base}")
+        cards.append(_metadata(storage, places[-1]))
     licensed = next((card for card in cards if _is_plain(card, "license")), {})
     metadata = {}
     for key in _INHERITED:
         for card in [licensed] if key.startswith("license") else cards:
             if key not in metadata and _is_plain(card, key):
                 metadata[key] = card[key]
-    return Heritage(base, metadata)
+    tasked = next((place for place, card in zip(places, cards, strict=True) if _is_plain(card, "pipeline_tag")), None)
+    classes = _beside(storage, tasked, CONFIG, lambda file: file.read_json().get("architectures")) if tasked else None
+    return Heritage(base, metadata, _as_list(classes))
 
 
 def model_card(manifest: Manifest, uri: str, heritage: Heritage) -> str:
@@ -68,6 +73,8 @@ def model_card(manifest: Manifest, uri: str, heritage: Heritage) -> str:
         "base_model_relation": relation if heritage.base not in (None, repository) else None,
         "tags": ["ckptforge"],
     }
+    if model_class and heritage.classes and model_class not in heritage.classes:
+        del metadata["pipeline_tag"]  # `pipeline` would load a classifier as its base's class, with a new head
     step = manifest.training and manifest.training.step
     facts = {
         "Base": heritage.base and f"[{heritage.base}](https://huggingface.co/{heritage.base})",

@@ -1,6 +1,7 @@
 """Outputs on a Hub on loopback, through the real huggingface_hub."""
 
 import json
+import shutil
 import signal
 import tempfile
 import threading
@@ -315,6 +316,18 @@ def test_the_card_takes_the_licence_of_a_public_base_and_no_private_location(hub
         wanted = {"tags": ["ckptforge"]} | (inherited if base == "org/base" else {})
         assert ModelCard(files["README.md"].decode()).data.to_dict() == wanted
         assert b"secret" not in files["README.md"] + files["ckptforge.json"]
+
+
+@pytest.mark.parametrize(("trained_from", "task"), [("LlamaForCausalLM", "its-task"), ("LlamaModel", None)])
+def test_the_card_takes_the_bases_task_only_for_the_same_class(hub, tmp_path, trained_from, task):
+    config = json.dumps({"architectures": [trained_from]}).encode()
+    files = {"README.md": b"---\nlicense: mit\npipeline_tag: its-task\n---\n", "config.json": config}
+    hub.repositories["org/base"] = Repository(private=False, files=files)
+    source = shutil.copytree(EXAMPLE, tmp_path / "run")
+    (source / "README.md").write_text("---\nbase_model: org/base\n---\n")
+    convert({"source": source, "output": URI})
+    card = ModelCard(hub.contents(REPO)["README.md"].decode()).data
+    assert (card.license, card.pipeline_tag) == ("mit", task)
 
 
 def test_a_card_that_the_hub_refuses_or_a_person_wrote_does_not_stop_the_model(hub, one, two):
