@@ -23,7 +23,12 @@ class Keyring:
     def holder_of(self, api_key: str) -> Caller | None:
         given = digest_of(api_key)
         caller = next((each for each in self.callers() if hmac.compare_digest(given, each.digest)), None)
-        if caller is None and api_key and self._file and self._file.callers() is None:
+        if caller is None and api_key:
+            self.require_whole()
+        return caller
+
+    def require_whole(self) -> None:
+        """Before a key or a link is called invalid."""
+        if self._file and self._file.callers() is None:
             message = "The service cannot read its CKPTFORGE_KEYS_FILE. Its log says why."
             raise ConversionError("unavailable", message, retryable=True)
-        return caller

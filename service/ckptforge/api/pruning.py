@@ -94,9 +94,21 @@ def _stems_from_batch(service: Service, caller: Caller, job: Job) -> bool:
 def _latest_first(jobs: Sequence[Job], stems_from_batch: Callable[[Job], bool]) -> list[list[Job]]:
     """The jobs of each step. A retry of an early step is a new job, so their own order is the last resort."""
     steps: dict[Position, list[Job]] = defaultdict(list)
-    for job, position in _positions(jobs, stems_from_batch):
+    for job, position in _positions(_without_best_and_final(jobs), stems_from_batch):
         steps[position].append(job)
     return [steps[position] for position in sorted(steps, reverse=True)]
+
+
+def _without_best_and_final(jobs: Sequence[Job]) -> Sequence[Job]:
+    """Beside a hook's output for each step, one under a name of its own is no part of the series, however old."""
+    hooked = [job for job in jobs if job.recipe.get("training")]
+    apart = {job.id for job in hooked if not _has_a_place_for_its_step(job)}
+    return jobs if len(apart) == len(hooked) else [job for job in jobs if job.id not in apart]
+
+
+def _has_a_place_for_its_step(job: Job) -> bool:
+    uri = job.recipe["output"]["uri"]
+    return job.step is not None and (job.id in uri or job.step in map(int, re.findall("[0-9]+", uri)))
 
 
 def _positions(jobs: Sequence[Job], stems_from_batch: Callable[[Job], bool]) -> list[tuple[Job, Position]]:

@@ -80,6 +80,7 @@ async def _shared(token: str, request: Request, service: TheService) -> _Shared:
 async def _signer(request: Request, service: Service, job_id: str, expires: int, signature: str) -> Caller | None:
     if signer := signer_of(service, signature, expires, "share", job_id):
         return signer
+    service.keyring.require_whole()
     with suppress(ConversionError):  # a service with no keys is open to its own machine, and so are its links
         local = await authenticate(request, service, None)
         return local if signature == sign(service, local, expires, "share", job_id) else None

@@ -157,6 +157,20 @@ def test_a_run_that_went_back_keeps_its_latest_save(api, run, tmp_path):
     assert prune(api, keep_last=1) == expected | {"kept": ["10.pt", "10"]}
 
 
+@pytest.mark.parametrize("best", [50_000, "best"], ids=["an output without {step}", "a tag without a number"])
+def test_pruning_leaves_a_hooks_best_model_among_its_numbered_saves(api, run, tmp_path, best):
+    for name, step, saved_at in (("50000", 50_000, 1), ("best", best, 1), ("060000", 60_000, 2), ("70000", 70_000, 3)):
+        run(tmp_path / name, training={"run": "exp", "step": step, "saved_at": saved_at}, run="exp", step=step)
+    assert prune(api, keep_last=1) == {"kept": ["70000"], "deleted": ["060000", "50000"], "skipped": []}
+    assert audit(str(tmp_path / "best")).intact
+
+
+def test_a_hooks_saves_that_are_all_named_otherwise_are_pruned_in_their_order(api, run, tmp_path):
+    for name, step in (("late", 60_000), ("early", 50_000)):
+        run(tmp_path / name, training={"run": "exp", "step": step, "saved_at": step}, run="exp", step=step)
+    assert prune(api, keep_last=1) == {"kept": ["late"], "deleted": ["early"], "skipped": []}
+
+
 def test_a_retry_is_pruned_only_if_its_original_would_be(tmp_path):
     team, run = Team(tmp_path), save_run(tmp_path / "alice/run", [1, 2])
     client, out, labels = team.client("alice"), tmp_path / "alice/out", {"metadata": {"run": "exp"}}
@@ -249,6 +263,17 @@ def test_a_link_ends_with_its_time_or_its_key_and_opens_nothing_else(api, open_a
     assert keyless.get(keyless.post(f"{job}/share").json()["url"]).status_code == 200
     monkeypatch.setattr(time, "time", lambda: int(expires))
     assert refusal(api.get(link)) == (410, "link_expired")
+
+
+def test_a_link_waits_out_a_faulty_keys_file(tmp_path):
+    team = Team(tmp_path)
+    job = team.client("alice").submit({"source": save_run(tmp_path / "alice/run", [1])})
+    team.run_next_job()
+    link, keys = job.share().url, team.settings.keys_path.read_text()
+    team.settings.keys_path.write_text(f"{keys}- name: [")
+    assert refusal(team[None].get(link)) == (503, "unavailable")
+    team.settings.keys_path.write_text(keys)
+    assert team[None].get(link).status_code == 200
 
 
 def test_a_download_breaks_off_when_its_model_is_replaced(service, client):
