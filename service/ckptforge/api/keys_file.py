@@ -1,6 +1,7 @@
 """CKPTFORGE_KEYS_FILE: the named keys, of which only hashes are kept."""
 
 import fcntl
+import json
 import logging
 import os
 import re
@@ -22,6 +23,7 @@ from ckptforge.schemas.messages import did_you_mean
 from ckptforge.storage.roots import NamedKey, resolve_root
 
 log = logging.getLogger(__name__)
+_EMPTY_LIST = re.compile(rb"^(\xef\xbb\xbf)?\[\]\s*", re.MULTILINE)
 
 
 def _folder_name(name: str) -> str:
@@ -121,12 +123,13 @@ def add_key(path: Path, key: NamedKey) -> str:
             earlier = _parse(text, path)
             if key.name.lower() in (other.name.lower() for other in earlier):
                 raise _fault(path, f"It has a key named {key.name}. To replace it, `ckptforge keys remove` it first.")
-            if text.strip() == b"[]":
-                text = b""
-                file.truncate(0)
-            added = b"\n" * (text[-1:] not in b"\n") + added
-            if not _holds(text + added, [*earlier, entry], path):
+            kept = text if earlier else _EMPTY_LIST.sub(b"", text)
+            added = b"\n" * (kept[-1:] not in b"\n") + added
+            if not _holds(kept + added, [*earlier, entry], path):
                 raise _fault(path, "A key cannot be appended. Write the list with each `- name:` at a line's start.")
+            if kept != text:
+                file.truncate(0)
+                added = kept + added
             file.write(added)
     except OSError as error:
         raise _fault(path, f"{error.strerror}.") from None
@@ -181,9 +184,9 @@ def _holds(text: bytes, entries: list[_Entry], path: Path) -> bool:
 
 def _parse(text: bytes, path: Path) -> list[_Entry]:
     try:
-        document = parse_document(text) if text.strip() else None
+        document = parse_document(text) if text.decode(json.detect_encoding(text), "replace").strip() else None
     except ConversionError as error:
-        raise _fault(path, error.message) from None
+        raise _fault(path, error.message.replace("recipe", "file")) from None
     entries = _validated([] if document is None else document, path)
     for field in ("name", "key_sha256"):
         counts = Counter(getattr(entry, field).lower() for entry in entries)

@@ -24,10 +24,10 @@ def submit(
     service: Service, caller: Caller, request: JobRequest, idempotency_key: str | None, retry_of: str | None = None
 ) -> tuple[Job, bool]:
     """The job, and whether this call made it."""
-    if request.dry_run and wants_every_save(request.recipe):  # the last checkpoint stands for the batch
-        *_, last = _each_save(service.settings, caller, request.recipe).values()
-        request = request.model_copy(update={"recipe": last})
-    new = _new_job(service.settings, caller, request)
+    recipe = request.recipe
+    if request.dry_run and wants_every_save(recipe):  # the last checkpoint stands for the batch
+        *_, recipe = _each_save(service.settings, caller, recipe).values()
+    new = _new_job(service.settings, caller, request, recipe)
     new = replace(new, idempotency_key=_scoped(idempotency_key, caller), retry_of=retry_of)
     job, created = service.ledger.requests.submit(new)
     if created:
@@ -48,7 +48,7 @@ def submit_batch(
     recipes = _each_save(settings, caller, request.recipe)
     limits.require_within(len(recipes), min(limits.BATCH_JOBS, settings.max_queued), "The number of checkpoints")
     jobs = [
-        replace(_new_job(settings, caller, request.model_copy(update={"recipe": recipe})), step=step)
+        replace(_new_job(settings, caller, request.model_copy(update={"recipe": recipe}), recipe), step=step)
         for step, recipe in recipes.items()
     ]
     new = NewBatch(f"batch_{secrets.token_hex(10)}", request, jobs, key)
@@ -70,12 +70,13 @@ def _scoped(idempotency_key: str | None, caller: Caller) -> str | None:
     return hashlib.sha256(f"{caller.identity}:{idempotency_key.strip(chr(34))}".encode()).hexdigest()
 
 
-def _new_job(settings: Settings, caller: Caller, request: JobRequest) -> NewJob:
+def _new_job(settings: Settings, caller: Caller, request: JobRequest, recipe: Recipe) -> NewJob:
+    """It runs `recipe`. A repeat is compared with `request`, and a retry starts from that."""
     job_id = f"job_{secrets.token_hex(10)}"
     if request.webhook_url is not None:
         with about_field("webhook_url"):
             _check_webhook(settings, request.webhook_url)
-    recipe = _resolved(settings, caller, request.recipe, job_id)
+    recipe = _resolved(settings, caller, recipe, job_id)
     if request.temporary_copy:
         request = request.model_copy(update={"temporary_copy": _own_copy(request.temporary_copy, recipe)})
     return NewJob(job_id, request, recipe, request.timeout_seconds or settings.timeout_seconds, key=caller.key)

@@ -83,6 +83,19 @@ def test_a_dry_run_of_every_checkpoint_plans_the_last(api, tmp_path):
     assert "{step}" in preview(EXAMPLE, "one-place")["detail"]
 
 
+def test_a_dry_run_of_every_checkpoint_is_repeated_as_it_was_asked_for(team):
+    client, run = team.client("alice"), save_run(team.folder / "alice/run", [1, 2])
+
+    def preview(checkpoint="all"):
+        return client.submit({"source": {"uri": run, "checkpoint": checkpoint}}, dry_run=True, idempotency_key="k")
+
+    first = preview()
+    save_run(run, [3])
+    assert (preview().id, first.step, first.cancel().retry().step) == (first.id, 2, 3)
+    with refused("idempotency_key_reused"):
+        preview(2)
+
+
 def test_a_job_is_found_by_dates_and_words_as_they_are_typed(team):
     run = save_run(team.folder / "alice" / normalize("NFD", "modèle"), [1])
     batch = team.client("alice").submit_batch({"source": {"uri": run, "checkpoint": "all"}})
@@ -143,3 +156,13 @@ def test_mistyped_roots_and_a_keys_file_in_utf_16_are_named(tmp_path):
     assert KeysFile(path).callers()[0].key.read_roots == ["s3://runs/alice"]
     with refused("invalid_setting", "UTF-8"):
         remove_key(path, "alice")
+
+
+@pytest.mark.parametrize("empty", ["\ufeff", "\ufeff\r\n", "\ufeff[]\r\n", "# Ours\n[]\n", "---\n[]  # Ours\n"])
+def test_a_keys_file_that_was_saved_empty_takes_a_key(tmp_path, empty):
+    path = tmp_path / "keys.yaml"
+    path.write_bytes(empty.encode())
+    assert KeysFile(path).callers() == []
+    add_key(path, NamedKey("alice"))
+    assert [caller.key.name for caller in KeysFile(path).callers()] == ["alice"]
+    assert ("# Ours" in path.read_text()) == ("# Ours" in empty)
