@@ -209,8 +209,8 @@ def test_real_model(tmp_path, hub_model, name):
     wrapped.save_pretrained(tmp_path / "adapter")
     run = Run(tmp_path, wrapped)
     manifest = run.convert(source=source, dtype="float32")
-    truth = logits(wrapped)
-    assert_same_logits(logits(hf.AutoModelForCausalLM.from_pretrained(run.output)), truth)
+    truth = logits(wrapped.double())  # in float32, thirty layers round by more than the tolerance on some CPUs
+    assert_same_logits(logits(hf.AutoModelForCausalLM.from_pretrained(run.output).double()), truth)
     with peft.PeftModel.disable_adapter(wrapped):
         assert (logits(wrapped) - truth).abs().max() > 0.1
     assert manifest.warnings == []
