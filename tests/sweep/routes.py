@@ -1,4 +1,4 @@
-"""Five ways to convert a model. Each gives a recipe, and what `from_pretrained` must then find."""
+"""Six ways to convert a model. Each gives a recipe, and what `from_pretrained` must then find."""
 
 import re
 import shutil
@@ -11,10 +11,13 @@ import torch
 
 from ckptforge import ConversionError
 from ckptforge_workers import convert
+from ckptforge_workers.engine.forward.inputs import Sampler
+from tests.support.checks import read_model
 from tests.sweep.tiny import build, randomized
 
 MORE_TOKENS = 29
 POSITION_TABLE = re.compile("position_embeddings?|wpe|embed_positions")
+GRID_TABLE = re.compile(r"(.*)\.(position_embeddings?|pos_embed|positional_embedding\w*)(\.weight)?")
 
 
 class NoSuchRoute(Exception):
@@ -110,7 +113,44 @@ def positions(model, base, folder):
     return recipe, extends(model, dict.fromkeys(names, usable))
 
 
-ROUTES = {route.__name__: route for route in (lora, with_base, with_config, vocabulary, positions)}
+@torch.no_grad()
+def token_states(model, module):
+    """Runs the model at its config's size. Gives those of the module's states that no pixel reaches."""
+    inputs, states = Sampler(model).full(), []
+    if "input_ids" in inputs:  # the same text at any size
+        inputs["input_ids"][inputs["input_ids"] != (getattr(model.config, "image_token_id", None) or -1)] = 5
+    with model.get_submodule(module).register_forward_hook(lambda *call: states.append(call[2])):
+        for sign in (1, -1):
+            model(**inputs | {"pixel_values": sign * inputs["pixel_values"]})
+    one, other = (state if torch.is_tensor(state) else state[0] for state in (states[0], states[-1]))
+    return one[(one == other).all(-1)]
+
+
+def image_size(model, base, folder):
+    larger = deepcopy(model.config)
+    vision = getattr(larger, "vision_config", larger)
+    try:
+        size, patch = torch.tensor(vision.image_size), torch.tensor(getattr(vision, "patch_size", 1))
+        doubled = (size // patch * patch * 2).tolist()
+        vision.image_size = doubled
+        with torch.device("meta"):
+            grown = type(model)(larger).state_dict()
+        names = [name for name, old in model.state_dict().items() if grown[name].shape != old.shape]
+        table = next(filter(None, map(GRID_TABLE.fullmatch, names)))
+        before = token_states(model, table[1])
+    except Exception as error:
+        raise NoSuchRoute from error
+
+    def check(got):
+        assert got.state_dict()[table[0]].shape == grown[table[0]].shape
+        torch.testing.assert_close(token_states(got, table[1]), before)
+
+    rows = model.state_dict()[table[0]]
+    stored = next(name for name, tensor in read_model(base).items() if torch.equal(tensor, rows))
+    return {"source": base, "steps": [{"op": "interpolate_positions", "image_size": doubled, "tensors": stored}]}, check
+
+
+ROUTES = {route.__name__: route for route in (lora, with_base, with_config, vocabulary, positions, image_size)}
 
 
 def outcomes(model_type):

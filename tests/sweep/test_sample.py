@@ -7,7 +7,7 @@ import pytest
 from tests.sweep.routes import outcomes
 from tests.sweep.tiny import model_types
 
-UNUSUAL = ["mixtral", "nomic_bert", "qwen3_vl_moe", "t5", "beit", "bart"]
+UNUSUAL = ["mixtral", "nomic_bert", "qwen3_vl_moe", "t5", "beit", "bart", "vitpose_backbone"]
 
 
 def wrong_or_refused(found):

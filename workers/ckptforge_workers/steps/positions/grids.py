@@ -35,7 +35,7 @@ def resize_grid(
     patch = patch or (as_pair(list(_over(pixels, old))) if pixels else None)
     new = step.grid or _grid_of_image(table, step.image_size, patch)
     table.require_room_for(tokens + math.prod(new))
-    if new[0] != new[1] and section.model_type and not section.traits.any_grid:
+    if new[0] != new[1] and old[0] == old[1] and section.model_type and not section.traits.any_grid:
         message = f"A {section.model_type} model is only known to run with a square grid, and {_spelled(new)} is none."
         findings.refuse("unloadable", message, "unsupported_feature")
     method = step.method or "bicubic"
@@ -157,7 +157,8 @@ def _size_fields(section: Section, size: Pair) -> dict[str, Any]:
     timm_size = _timm_input_size(section)
     # A tower's config leaves image_size out while it is the default.
     if "image_size" in fields or (section.describes_images and not timm_size):
-        values["image_size"] = size[0] if size[0] == size[1] else list(size)
+        is_pair = size[0] != size[1] or isinstance(fields.get("image_size"), list)
+        values["image_size"] = list(size) if is_pair else size[0]
     if timm_size:
         pretrained, arguments = fields["pretrained_cfg"], fields.get("model_args")
         sizes = {key: [timm_size[0], *size] for key in ("input_size", "test_input_size") if pretrained.get(key)}
