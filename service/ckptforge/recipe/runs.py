@@ -6,12 +6,12 @@ import re
 from ckptforge.errors import ConversionError
 from ckptforge.recipe.source import Source
 from ckptforge.storage import File, Folder
-from ckptforge.storage.file_names import DEEPSPEED_POINTERS, MODEL_FILES, TRACKER
+from ckptforge.storage.file_names import DEEPSPEED_POINTERS, MODEL_FILES, TRACKER, manifest_name, marker_name
 
 # As the Trainer, verl, Megatron, torchtitan and NeMo AutoModel name a save. The first that a folder has counts.
 _SAVES = [
     re.compile(stem + "([0-9]{1,12})")
-    for stem in ("checkpoint[-_]", "global_step_", "iter_", "step[-_]", "epoch_[0-9]+_step_")
+    for stem in ("checkpoint-", "checkpoint_", "global_step_", "iter_", "step-", "step_", "epoch_[0-9]+_step_")
 ]
 _TAG = re.compile("global_step([0-9]{1,12})")  # what DeepSpeed calls a save
 _SUBFOLDERS = ("checkpoint", "checkpoints")  # torchtitan keeps its saves a level down, and so do many scripts
@@ -31,7 +31,11 @@ def step_in(name: str) -> int | None:
 
 def tags_in(folder: Folder) -> dict[int, str]:
     """DeepSpeed's tags by number, in order."""
-    return dict(sorted((int(found[1]), name) for name in folder.folder_names if (found := _TAG.fullmatch(name))))
+    return _numbered(folder, _TAG)
+
+
+def _numbered(folder: Folder, like: re.Pattern[str]) -> dict[int, str]:
+    return dict(sorted((int(found[1]), name) for name in folder.folder_names if (found := like.fullmatch(name))))
 
 
 def read_pointer(folder: Folder, name: str) -> str:
@@ -46,18 +50,24 @@ def read_pointer(folder: Folder, name: str) -> str:
 
 def saves_in(folder: Folder) -> dict[int, str]:
     """Folder names by number, in order."""
-    for save in _SAVES:
-        if saves := sorted((int(found[1]), name) for name in folder.folder_names if (found := save.fullmatch(name))):
-            return dict(saves)
-    return {}
+    series = [saves for save in _SAVES if (saves := _numbered(folder, save))]
+    trained = (saves for saves in series if len(series) == 1 or not _are_outputs(folder, saves))
+    return next(trained, series[0] if series else {})
 
 
 def run_in(folder: Folder) -> Folder | None:
     """The folder that holds the saves."""
-    if saves_in(folder) or is_tracked(folder):
-        return folder
-    inner = (folder.folder(name) for name in _SUBFOLDERS)
-    return next((each for each in inner if each and (saves_in(each) or is_tracked(each))), None)
+    places = filter(None, (folder, *map(folder.folder, _SUBFOLDERS)))
+    runs = [place for place in places if saves_in(place) or is_tracked(place)]
+    has_rivals = len(runs) + bool(tags_in(folder)) > 1
+    return next((run for run in runs if not (has_rivals and _are_outputs(run, saves_in(run)))), None)
+
+
+def _are_outputs(folder: Folder, saves: dict[int, str]) -> bool:
+    """A run's models may have been converted into its own folder, under names like those of saves."""
+    ours = {manifest_name(None), marker_name(manifest_name(None))}
+    ends = (folder.folder(saves[end(saves)]) for end in (min, max))  # each costs a listing
+    return bool(saves) and all(each and not ours.isdisjoint(each.file_names) for each in ends)
 
 
 def is_tracked(folder: Folder) -> bool:

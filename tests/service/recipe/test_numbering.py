@@ -87,6 +87,23 @@ def test_all_is_each_save_of_a_source_or_of_an_adapter(run, choices):
         ]
 
 
+@pytest.mark.parametrize("name", ["checkpoint-{step}", "checkpoint_{step}", "step-{step}", "checkpoints/step_{step}"])
+@pytest.mark.parametrize("run", ["trainer", "zero", "megatron", "titan"])
+def test_outputs_in_a_runs_folder_are_not_its_saves(run, name):
+    every, latest = (recipe({"uri": run, "checkpoint": word}) for word in ("all", "latest"))
+    before = one_for_each_save(every, Storage()), with_step_filled_in(latest, Storage())
+    place = f"{run}/{name.replace('checkpoint-', 'iter_') if run == 'trainer' else name}"
+    for step in (5, 20):
+        convert({"source": f"trainer/checkpoint-{step}", "output": place})
+    assert (one_for_each_save(every, Storage()), with_step_filled_in(latest, Storage())) == before
+
+
+def test_outputs_alone_are_a_run():
+    for step in (5, 20):
+        convert({"source": f"trainer/checkpoint-{step}", "output": "out/step-{step}"})
+    assert list(one_for_each_save(recipe({"uri": "out", "checkpoint": "all"}), Storage())) == [5, 20]
+
+
 def test_a_conversion_in_this_process_fills_it_in_too(tmp_path):
     convert({"source": {"uri": "trainer", "checkpoint": "latest"}, "output": "out/{step}"})
     assert_identical(read_model(tmp_path / "out/20"), weights_at(20))
