@@ -24,11 +24,13 @@ def submit(
     service: Service, caller: Caller, request: JobRequest, idempotency_key: str | None, retry_of: str | None = None
 ) -> tuple[Job, bool]:
     """The job, and whether this call made it."""
-    recipe = request.recipe
+    recipe, key = request.recipe, _scoped(idempotency_key, caller)
+    if key and (earlier := service.ledger.requests.made_by(key, request, retry_of)):  # its source may have gone since
+        return earlier, False
     if request.dry_run and wants_every_save(recipe):  # the last checkpoint stands for the batch
         *_, recipe = _each_save(service.settings, caller, recipe).values()
     new = _new_job(service.settings, caller, request, recipe)
-    new = replace(new, idempotency_key=_scoped(idempotency_key, caller), retry_of=retry_of)
+    new = replace(new, idempotency_key=key, retry_of=retry_of)
     job, created = service.ledger.requests.submit(new)
     if created:
         service.broker.notify(job.device)

@@ -53,12 +53,16 @@ class Requests:
 
     def _submit(self, new: NewJob) -> tuple[Job, bool]:
         with self._database.writing() as transaction:
-            same_key = select(jobs).where(jobs.c.idempotency_key == new.idempotency_key)
-            if new.idempotency_key and (earlier := transaction.execute(same_key).first()):
-                if JobRequest.model_validate(earlier.request) != new.request or earlier.retry_of != new.retry_of:
+            if earlier := _with_key(transaction, new.idempotency_key):
+                if not _is_repeated(earlier, new.request, new.retry_of):
                     raise key_reused(f"job {earlier.id}")
                 return show(transaction, earlier), False
             return show(transaction, self.add(transaction, [new])[0]), True
+
+    def made_by(self, idempotency_key: str, request: JobRequest, retry_of: str | None) -> Job | None:
+        with self._database.reading() as transaction:
+            earlier = _with_key(transaction, idempotency_key)
+            return show(transaction, earlier) if earlier and _is_repeated(earlier, request, retry_of) else None
 
     def add(self, transaction: Transaction, new_jobs: Sequence[NewJob], batch: str | None = None) -> list[JobRow]:
         """Of one owner. Each has a queue of its own to fill."""
@@ -138,6 +142,14 @@ class Requests:
                 change(transaction, row, cancel_requested=True)
                 add_event(transaction, row, "cancel_requested", "Canceling.")
             return show(transaction, find(transaction, job_id))
+
+
+def _with_key(transaction: Transaction, key: str | None) -> JobRow | None:
+    return transaction.execute(select(jobs).where(jobs.c.idempotency_key == key)).first() if key else None
+
+
+def _is_repeated(earlier: JobRow, request: JobRequest, retry_of: str | None) -> bool:
+    return (JobRequest.model_validate(earlier.request), earlier.retry_of) == (request, retry_of)
 
 
 def key_reused(made: str) -> ConversionError:

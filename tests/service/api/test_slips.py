@@ -96,6 +96,14 @@ def test_a_dry_run_of_every_checkpoint_is_repeated_as_it_was_asked_for(team):
         preview(2)
 
 
+def test_a_repeated_request_finds_its_job_once_the_run_has_gone(team):
+    run = save_run(team.folder / "alice/gone", [1])
+    recipe = {"source": {"uri": run, "checkpoint": "latest"}, "output": team.folder / "alice/kept/{step}"}
+    first = team.client("alice").submit(recipe, idempotency_key="gone")
+    run.rename(run.with_name("elsewhere"))
+    assert team.client("alice").submit(recipe, idempotency_key="gone").id == first.id
+
+
 def test_a_job_is_found_by_dates_and_words_as_they_are_typed(team):
     run = save_run(team.folder / "alice" / normalize("NFD", "modèle"), [1])
     batch = team.client("alice").submit_batch({"source": {"uri": run, "checkpoint": "all"}})
