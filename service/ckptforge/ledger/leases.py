@@ -74,10 +74,15 @@ class Leases:
         except exc.IntegrityError:  # another worker has just started a job with the same output
             return self.claim(worker)
 
-    def take_over_expired(self) -> Lease | None:
+    def time(self) -> float:
+        """Asked as a writer, so that it waits or fails when a renewal would."""
+        with self._database.writing() as transaction:
+            return transaction.now
+
+    def take_over_expired(self, as_of: float | None = None) -> Lease | None:
         """A running job whose holder has gone silent. From here on, that holder's writes are refused."""
         with self._database.reading() as transaction:
-            expired = and_(jobs.c.status == "running", jobs.c.due_at < transaction.now)
+            expired = and_(jobs.c.status == "running", jobs.c.due_at < (transaction.now if as_of is None else as_of))
             if transaction.execute(select(jobs.c.id).where(expired).limit(1)).first() is None:
                 return None
         with self._database.writing() as transaction:

@@ -1,6 +1,7 @@
 """Chores that the API and every worker all do, so that they go on whichever of them is alive."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ckptforge.settings import Settings
 
 log = logging.getLogger(__name__)
 _PATIENT_SECONDS = 5
+_REAP_SECONDS = 1
 
 
 def repeat(chore: Callable[[], object], seconds: float, stopping: threading.Event) -> None:
@@ -40,11 +42,11 @@ class Housekeeping:
     def __init__(self, settings: Settings, ledger: Ledger, broker: Broker, stopping: threading.Event) -> None:
         self._settings, self._ledger, self._broker, self._stopping = settings, ledger, broker, stopping
         self._unanswered, self._last_notified = 0, 0.0
-        self._reap_from = 0.0
+        self._reap_from, self._next_look_by = 0.0, math.inf  # on the ledger's clock, which a suspend does not stop
 
     def start(self) -> None:
         repeat(self._notify_again, 0.5, self._stopping)
-        repeat(self.reap, 1, self._stopping)
+        repeat(self.reap, _REAP_SECONDS, self._stopping)
         repeat(self.clean_leftovers, 2, self._stopping)
         repeat(self._prune, 60, self._stopping)
 
@@ -59,15 +61,19 @@ class Housekeeping:
                 self._broker.notify(device)
 
     def reap(self) -> None:
-        """Nobody could renew a lease while the ledger was down, so after that the holders get their turn first."""
+        """Nobody could renew a lease while the ledger was down or all stood still, so then the holders go first."""
+        leases, lease_seconds = self._ledger.leases, self._settings.lease_seconds
         try:
-            if time.monotonic() < self._reap_from:
-                self._ledger.workers.show()  # only to learn whether it is still down
-                return
-            while lease := self._ledger.leases.take_over_expired():
+            now = leases.time()
+            if now > self._next_look_by:
+                self._reap_from = now + lease_seconds
+            self._next_look_by = now + _REAP_SECONDS + lease_seconds / 2
+            while now >= self._reap_from and (lease := leases.take_over_expired(now)):
                 threading.Thread(target=self._conclude_lost, args=[lease], name="reap", daemon=True).start()
         except LedgerUnavailable:
-            self._reap_from = time.monotonic() + self._settings.lease_seconds
+            if self._next_look_by:
+                log.warning("No job is taken from its worker until %g s after the ledger is back.", lease_seconds)
+            self._next_look_by = 0
             raise
 
     def _conclude_lost(self, lease: Lease) -> None:
