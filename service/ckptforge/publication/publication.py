@@ -153,7 +153,7 @@ class Publication:
         running_here.add(marker.attempt)
         self._needs_settling = True
         if not marker.show(target):
-            raise self._taken_over()
+            raise self._not_alone()
         self._drafts.memory = memory
         self._drafts.begin(self._record)  # before the writer record, so that whoever reads that can stop the commit
         marker.store(target)
@@ -195,7 +195,7 @@ class Publication:
         deadline = time.monotonic() + _RIVAL_SECONDS
         while rivals := self._marker.rivals(self._target, present := self._target.file_names()):
             if min(rivals) < self._marker.attempt or time.monotonic() > deadline:
-                raise self._taken_over()
+                raise self._not_alone()
             time.sleep(0.1)
         return present
 
@@ -210,6 +210,13 @@ class Publication:
 
     def _has_turn(self) -> bool:
         return bool(self._target.store.stat(self._target.locate(self._target.record(self._marker.attempt, "writer"))))
+
+    def _not_alone(self) -> ConversionError:
+        """A frozen attempt of the same job can wake and store one more record. The next attempt clears that away."""
+        if self._fence.job_id and all(marker.yields_to(self._fence) for marker in Marker.find_all(self._target)):
+            message = f"An earlier attempt was still writing {self._target.uri}."
+            return ConversionError("output_exists", message, retryable=True)
+        return self._taken_over()
 
     def _taken_over(self) -> ConversionError:
         message = f"Another job has taken over {self._target.uri}. Give each job a location of its own."

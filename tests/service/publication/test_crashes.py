@@ -137,6 +137,18 @@ def test_a_stale_holder_cannot_clean_up_after_its_successor(place):
     assert finished_job(place) is None
 
 
+@pytest.mark.parametrize("late", [Marker.show, Marker.store])
+@pytest.mark.parametrize("whose", ["job", "another"])
+def test_a_stale_attempt_that_wakes_as_its_successor_begins_does_not_end_the_job(place, tmp_path, late, whose):
+    target, source, checks = Target(place.uri, Storage()), model(tmp_path / "1", 1), count()
+    stale = Marker.by_this_process(job_id=whose, claim=1).model_copy(update={"attempt": "0"})
+    with refused("output_exists") as caught:
+        attempt(source, place.uri, Fence("job", 3, lambda: next(checks) or late(stale, target)))
+    assert caught.value.retryable == (whose == "job")
+    attempt(source, place.uri, Fence("job", 5))
+    assert finished_job(place) == "job"
+
+
 def test_a_live_writer_is_waited_for_and_a_dead_one_reclaimed(place, tmp_path):
     target, source = Target(place.uri, Storage()), model(tmp_path / "1", 1)
     Publication(target, {"a": 1}, Replacement(), Fence()).open(2**24)
