@@ -10,7 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -207,6 +207,17 @@ class PostgreSQL(Server):
     def answers(self):
         self.run("SELECT 1")
         return True
+
+    @contextmanager
+    def on_another_port(self):
+        """For a server that is stopped, and is to stay away for all but the caller."""
+        usual, self.port = self.port, free_port()
+        try:
+            self.start()
+            yield self.port
+        finally:
+            self.stop()
+            self.port = usual
 
     def new_database(self):
         self._databases += 1

@@ -8,7 +8,6 @@ import base64
 import hashlib
 import re
 import threading
-import time
 import zlib
 from collections import Counter
 from contextlib import suppress
@@ -83,11 +82,10 @@ class StrictS3:
         self.objects, self.uploads = {}, {}
         self.like_google = False
         self.region = "us-east-1"
-        self.uplink = None  # bytes a second, for all connections together
         self.before = self.after = lambda request: None
         self.requests, self.received = Counter(), 0
         self.lock = threading.RLock()
-        self._uplink_lock = threading.Lock()
+        self._counting = threading.Lock()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.store = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -124,10 +122,8 @@ class StrictS3:
                 raise ConnectionError
             blocks.append(block)
             size -= len(block)
-            with self._uplink_lock:
+            with self._counting:
                 self.received += len(block)
-                if self.uplink:
-                    time.sleep(len(block) / self.uplink)
         return b"".join(blocks)
 
     def serve(self, method, bucket, key, query, headers, body):

@@ -17,6 +17,7 @@ from ckptforge.publication.target import Target
 from ckptforge.storage import Storage
 from tests.service.publication.kit import LAYOUTS, OUT, assert_is_all, attempt, model, value_in
 from tests.support.checks import refused
+from tests.support.servers import PATIENCE_SECONDS
 from tests.support.strict_s3 import Refusal
 
 CHANGES = ("PutObject", "CompleteMultipartUpload", "DeleteObject")
@@ -134,8 +135,9 @@ def test_an_error_after_the_switch_leaves_no_barrier(direct, tmp_path, monkeypat
     assert_holds(direct, 2)
 
 
-def test_two_writers_that_both_show_the_marker_do_not_both_publish(strict, tmp_path):
+def test_two_writers_that_both_show_the_marker_do_not_both_publish(strict, tmp_path, monkeypatch):
     """Google's store lets the second marker replace the first, after the first writer has read its own back."""
+    monkeypatch.setattr("ckptforge.publication.publication._RIVAL_SECONDS", PATIENCE_SECONDS)
     strict.like_google = True
     both_looked, first_went_on = threading.Barrier(2, timeout=60), threading.Event()
     both_recorded = threading.Barrier(2, timeout=60)

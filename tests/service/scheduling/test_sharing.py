@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from sqlalchemy import update
 
 from ckptforge import ConversionError
+from ckptforge.ledger.database import Transaction
 from ckptforge.ledger.leases import Ending
 from ckptforge.ledger.shards import Shards
 from ckptforge.ledger.tables import jobs, shards
@@ -396,7 +397,8 @@ def test_a_helper_leaves_for_a_job_that_no_idle_worker_has_taken(crew_for, zero,
     assert (len(crew.events("joined")), crew.states().count("stored")) == (1, 1)
 
 
-def test_one_helper_drops_its_shards_for_a_job_that_has_waited_long(crew_for, zero, database_url):
+def test_one_helper_drops_its_shards_for_a_job_that_has_waited_long(crew_for, zero, database_url, monkeypatch):
+    monkeypatch.setattr(Transaction, "now", 1000)  # or a slow machine would make the job wait long by itself
     crew = crew_for(zero, url=database_url)
     ledger = crew.ledger
     crew.attempt(killed_after(0))

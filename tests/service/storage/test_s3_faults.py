@@ -1,20 +1,21 @@
 """Outages, slow links, and what stores say when something is wrong."""
 
 import json
+import socket
 import threading
 from urllib.parse import parse_qs, urlsplit
 
-import httpx
 import pytest
 import torch
 from safetensors.torch import load, save
 
 from ckptforge.publication.audit import audit
-from ckptforge.storage import Storage, patience, s3_client
+from ckptforge.storage import Storage, patience
 from ckptforge.storage.s3_client import presigned_url
 from ckptforge_workers import convert
 from tests.service.publication.kit import OUT, attempt, model
 from tests.support.checks import assert_identical, refused
+from tests.support.service import fetch
 from tests.support.strict_s3 import Refusal
 
 SOURCE = "s3://runs/wide.safetensors"
@@ -97,12 +98,18 @@ def test_a_failed_job_does_not_wait_out_an_outage(strict, tmp_path, monkeypatch)
 
 
 def test_a_part_that_takes_longer_than_any_timeout_is_sent_once(strict, monkeypatch):
-    """Scaled down: the timeout is two seconds, and the two parts take five."""
-    config = s3_client.Config
-    monkeypatch.setattr(s3_client, "Config", lambda **options: config(**options | {"connect_timeout": 2}))
+    """A socket's timeout is for a whole `sendall`. So that nobody waits, the uplink's time is only counted."""
+    sendall, bytes_per_second, timeouts_used = socket.socket.sendall, 20_000, []
+
+    def over_the_uplink(connection, data):
+        if timeout := connection.gettimeout():  # the store's end has none
+            timeouts_used.append(len(data) / bytes_per_second / timeout)
+        sendall(connection, data)
+
+    monkeypatch.setattr(socket.socket, "sendall", over_the_uplink)
     put_source(strict, 15)
-    strict.uplink = 3 * 2**20
     convert({"source": SOURCE, "output": OUT})
+    assert max(timeouts_used) < 1 < sum(timeouts_used) / 2
     assert strict.received < 15.1 * 2**20
 
 
@@ -130,7 +137,7 @@ def test_a_link_is_signed_for_the_buckets_region_with_the_credentials_of_now(str
         (tmp_path / "credentials").write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=dummy")
         link = presigned_url("s3://models/a", None, 60)
         assert parse_qs(urlsplit(link).query)["X-Amz-Credential"][0].startswith(f"{key}/")
-        assert httpx.get(link).content == b"weights"
+        assert fetch(link).content == b"weights"
 
 
 def test_an_archived_source_is_said_to_be(strict):

@@ -2,7 +2,6 @@
 
 from urllib.parse import parse_qs, urlsplit
 
-import httpx
 import pytest
 import torch
 from safetensors.torch import load, save
@@ -12,6 +11,7 @@ from ckptforge.settings import Settings
 from ckptforge.storage.s3_client import make_client, presigned_url
 from ckptforge_workers import convert
 from tests.support.checks import assert_identical, refused
+from tests.support.service import fetch
 from tests.support.strict_s3 import StrictS3
 
 WEIGHTS = {"a": torch.arange(8.0)}
@@ -60,7 +60,7 @@ def test_a_job_reads_from_one_store_and_writes_to_another(strict, configure, mon
 
         second.before = lambda _: None
         link = presigned_url("s3://models/out/model.safetensors", "http://127.0.0.1:1", 60)
-        assert_identical(load(httpx.get(link).content), WEIGHTS)
+        assert_identical(load(fetch(link).content), WEIGHTS)
         convert({"source": "s3://models/out", "output": "s3://models-too/out"})
         assert "model.safetensors" in strict.contents("out")
 

@@ -30,9 +30,9 @@ class Machine:
         if self.worker is None or self.worker.poll() is not None:
             self.worker = self._start()
 
-    def send(self, number):
+    def send(self, number, worker=None):
         with suppress(ProcessLookupError):
-            os.killpg(self.worker.pid, number)
+            os.killpg((worker or self.worker).pid, number)
 
     def job_processes(self):
         with suppress(psutil.NoSuchProcess):
@@ -83,7 +83,7 @@ class Fleet(ExitStack):
 
     def freeze(self, machine, seconds):
         machine.send(signal.SIGSTOP)
-        self._thaws.append(threading.Timer(seconds, machine.send, [signal.SIGCONT]))
+        self._thaws.append(threading.Timer(seconds, machine.send, [signal.SIGCONT, machine.worker]))  # not its heir
         self._thaws[-1].start()
         return True
 

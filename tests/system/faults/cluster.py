@@ -92,10 +92,10 @@ class Cluster(Service):
         pid = _pid(self.job(job_id)["worker"])
         return next(worker for worker in self._workers if worker.pid == pid)
 
-    def age_lease(self, job_id):
+    def age_lease(self, job_id, **address):
         """As if a lease's time had passed. A lease short enough to wait for would also run out on a stalled machine."""
         settings = Settings.from_environment(self.environment)
-        with psycopg.connect(settings.database) as ledger:
+        with psycopg.connect(settings.database, **address) as ledger:
             ledger.execute("UPDATE jobs SET due_at = due_at - %s WHERE id = %s", [settings.lease_seconds, job_id])
 
     def job_processes(self):

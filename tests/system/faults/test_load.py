@@ -46,5 +46,6 @@ def test_jobs_submitted_twice_over_three_workers_each_give_one_output_and_one_we
     assert {job_id: list(hooks.values()) for job_id, hooks in received.items()} == {id: ["job.succeeded"] for id in ids}
     assert len({hook for hooks in received.values() for hook in hooks}) == JOBS
     assert f'ckptforge_jobs_total{{status="succeeded"}} {JOBS}.0' in cluster.http.get("/metrics").text
-    assert (bucket.open_uploads(), cluster.job_processes()) == ([], [])
+    wait_until(lambda: not cluster.job_processes(), "every job's process to end")  # a success does not wait for it
+    assert bucket.open_uploads() == []
     assert_no_secret(cluster.log + json.dumps(jobs))

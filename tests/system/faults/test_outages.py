@@ -11,7 +11,7 @@ from tests.support.servers import wait_until
 from tests.system.faults.cluster import SECRETS, assert_no_secret
 from tests.system.faults.trial import MANIFEST, MARKER
 
-SETTINGS = {"lease_seconds": 5, "log_format": "json"}
+SETTINGS = {"log_format": "json"}
 
 
 @pytest.fixture
@@ -45,10 +45,11 @@ def test_redis_restarted_empty_loses_neither_a_running_job_nor_a_waiting_one(tri
 
 
 def test_a_job_submitted_while_redis_is_down_runs_when_it_is_back(trial):
+    seen = len(trial.cluster.log)
     trial.cluster.redis.stop()
     try:
         job_id = trial.submit()
-        wait_until(lambda: "The broker cannot be reached" in trial.cluster.log, "the complaint")
+        wait_until(lambda: "The broker cannot be reached" in trial.cluster.log[seen:], "the complaint")
         assert trial.cluster.get("/readyz")["broker"] == "unreachable"
     finally:
         trial.cluster.redis.start()
@@ -57,13 +58,17 @@ def test_a_job_submitted_while_redis_is_down_runs_when_it_is_back(trial):
 
 def test_a_running_job_outlives_a_database_outage_longer_than_its_lease(trial, postgresql):
     job_id, held = trial.catch()
+    reapers, seen = 1 + len(trial.cluster.workers()), len(trial.cluster.log)
     postgresql.stop()
     try:
         held.lift()
         for reply in (trial.cluster.http.get("/readyz"), trial.cluster.http.get(f"/v1/jobs/{job_id}")):
             assert (reply.status_code, reply.json()["code"]) == (503, "unavailable")
             assert_no_secret(reply.text)
-        time.sleep(SETTINGS["lease_seconds"])
+        wait_until(lambda: trial.cluster.log[seen:].count("No job is taken") >= reapers, "all to miss the ledger")
+        time.sleep(5)  # in which the job could publish, if it did not wait
+        with postgresql.on_another_port() as port:
+            trial.cluster.age_lease(job_id, port=port)
         assert trial.visible() == [MARKER]  # with no word from the ledger, nothing is published
     finally:
         postgresql.start()

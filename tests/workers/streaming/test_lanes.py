@@ -40,8 +40,8 @@ def files(count):
         yield OutputFile(str(number), [values, Deferred(4, lambda crc=crc: crc.value.to_bytes(4))])
 
 
-def pipeline(lanes, on_written=lambda _: None):
-    return Pipeline(Sizing(4096, 4, 2, 2, lanes, 0), Evaluator(CPU, Findings(), Leeway()), on_written, lambda: None)
+def pipeline(lanes, on_written=lambda _: None, on_failure=lambda: None):
+    return Pipeline(Sizing(4096, 4, 2, 2, lanes, 0), Evaluator(CPU, Findings(), Leeway()), on_written, on_failure)
 
 
 @pytest.mark.parametrize("lanes", [1, 3])
@@ -78,20 +78,26 @@ def test_a_fault_in_one_lane_fails_the_write(where):
 def test_an_interrupted_write_ends_only_after_its_lanes():
     """Its uploads are closed next, and a late write would go to whatever file had taken the descriptor."""
     all_started, has_ended, was_late, sink = threading.Event(), threading.Event(), Future(), Sink()
+    has_failed = threading.Event()
 
     def taken():
         yield from files(1)
         all_started.set()
 
+    def interrupt_once(*_):
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        raise KeyboardInterrupt
+
     def write(_):
         all_started.wait(PATIENCE)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        while not has_failed.wait(0.01):  # a thread that is about to block misses a signal until it wakes
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         was_late.set_result(has_ended.wait(0.1))
 
-    sink.write, handler = write, signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    sink.write, handler = write, signal.signal(signal.SIGUSR1, interrupt_once)
     try:
         with pytest.raises(KeyboardInterrupt):
-            pipeline(2).write(taken(), {"0": sink})
+            pipeline(2, on_failure=has_failed.set).write(taken(), {"0": sink})
         has_ended.set()
     finally:
         signal.signal(signal.SIGUSR1, handler)
