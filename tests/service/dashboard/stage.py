@@ -29,13 +29,13 @@ from tests.support.service import Service, http_client
 
 class Stage(Service):
     def __init__(self, folder, owners=(), **settings):
-        super().__init__(folder, **settings)
+        super().__init__(folder, lease_seconds=600, **settings)  # no lease ends while a slow browser looks
         self.settings = Settings.from_environment(self.environment)
         roots = [str(folder), EXAMPLE, "s3://"]
         self.keys = {name: add_key(self.settings.keys_path, NamedKey(name, roots, roots)) for name in owners}
 
     def __enter__(self):
-        self.ledger = Ledger(self.settings.model_copy(update={"lease_seconds": 600}))
+        self.ledger = Ledger(self.settings)
         self._app = create_app(self.settings)
         self.start_api()
         return self

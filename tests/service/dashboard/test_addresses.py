@@ -10,7 +10,7 @@ from tests.service.dashboard.visitor import Visitor
 def test_a_jobs_address_may_end_in_a_slash_or_a_space(service, tiny, user):
     job_id = service.submit({"source": tiny})
     for ending in ("/", "%20"):
-        user.go("workers/").sees("Queue")
+        expect(user.go("workers/").page.locator("h1")).to_have_text("Workers")
         user.go(f"jobs/{job_id}{ending}").sees_status("Queued")
 
 

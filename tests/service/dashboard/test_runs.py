@@ -57,8 +57,8 @@ def test_a_run_gathers_its_jobs_and_a_batch_can_be_canceled(service, tiny, folde
     user.go("")
     user.press(f"{name} · step 30")
     expect(user.page.locator("tbody .whole-row")).to_have_text(["Step 20", "Step 30", "Step 100"])
-    with user.noting_calls() as calls, user.page.expect_response(lambda reply: reply.status == 304):
-        user.catch_up()
+    with user.noting_calls() as calls, user.page.expect_response(lambda reply: calls and reply.status == 304):
+        user.catch_up()  # a poll that was under way already has not been noted, so its answer does not count
     assert calls == {"/v1/jobs limit order run"}, "nothing for each step"
     expect(user.card("How far the weights moved")).to_have_count(0)
     user.press("Step 20")
