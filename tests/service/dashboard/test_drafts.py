@@ -59,6 +59,39 @@ def test_a_preset_keeps_what_was_typed_and_can_be_undone(user):
     expect(text).to_have_value(typed)
 
 
+def test_a_preset_takes_back_only_what_it_added(user):
+    user.field("dtype").select_option("bfloat16")
+    user.add_step("dequantize")
+    for title in ("Consolidate ZeRO", "Merge a QLoRA", "Write GGUF", "Densify blocks"):
+        user.page.get_by_role("button", name=title).click()
+        user.sees(f"Filled in for “{title}”")
+    steps = [{"op": "dequantize"}, {"op": "densify_blockdiag"}]
+    assert user.request()["recipe"] == {"steps": steps, "output": {"dtype": "bfloat16"}}
+
+
+def test_the_warning_names_no_output_that_the_text_has_left_behind(tiny, folder, user):
+    launch, text = user.page.locator(".launch"), user.page.get_by_role("textbox", name="Recipe")
+    user.press("YAML")
+    for name in ("first", "second"):
+        text.fill(f"source: {tiny}\noutput: {{uri: {folder}/{name}, if_exists: replace}}")
+        expect(launch).not_to_contain_text("/first")
+        user.press("Check the text")
+        expect(launch).to_contain_text(f"Replaces the model at {folder}/{name}")
+
+
+def test_a_late_answer_leaves_the_user_where_they_have_gone(service, tiny, user):
+    job_id = service.submit({"source": tiny})
+    service.cancel_the_rest()
+    for route, button, path in ((f"jobs/{job_id}", "Retry", "retry"), (f"new?from={job_id}", "Run job", "v1/jobs")):
+        with user.slow_service(f"**/{path}"):
+            pressed = user.go(route).control(button).element_handle()
+            pressed.click()
+            user.press("New job")
+            expect(user.field("source")).to_be_empty()
+        user.wait_until(lambda pressed=pressed: not pressed.get_attribute("aria-busy"), "the answer")
+        assert user.page.evaluate("location.hash") == "#/new"
+
+
 def test_a_draft_outlasts_a_reload_and_a_look_at_its_preview(tiny, user):
     user.field("source").fill(tiny)
     user.page.get_by_text("Device, timeout").click()

@@ -110,6 +110,17 @@ def test_text_label_owner_and_dates_combine_and_live_in_the_address(locked, team
 
 
 @on_both_screens
+def test_a_status_that_is_chosen_before_the_answer_keeps_the_other_filters(user):
+    user.go("").sees("Queue")
+    with user.slow_service("**/v1/jobs?*"):
+        user.field("Search").fill("llama")
+        expect(user.page).to_have_url(re.compile("q=llama"))
+        user.field("Label").fill("seed=1")
+        user.press("Failed")
+    expect(user.page).to_have_url(re.compile(r"#/\?q=llama&metadata.seed=1&status=failed$"))
+
+
+@on_both_screens
 def test_a_label_that_is_a_number_finds_its_jobs(service, user):
     job_id = service.submit({"source": EXAMPLE}, metadata={"lr": 2e-5, "epoch": 1.0, "seed": 12345678901234567891})
     service.submit({"source": EXAMPLE}, metadata={"lr": 2e-4, "epoch": 1.5, "seed": 12345678901234567890})

@@ -67,6 +67,7 @@ def test_a_key_outlives_its_tab_only_on_request_and_is_forgotten_in_every_tab(lo
     first = visit(locked, refusals=[401])
     first.enter_key(KEY)
     first.sees("Queue")
+    first.go("new").field("source").fill("s3://runs/not-for-the-next-user")
     second = visit(locked, refusals=[401])
     second.field("Remember on this device").check()
     second.enter_key(KEY)
@@ -98,6 +99,19 @@ def test_an_outage_is_announced_and_ends_by_itself(service, tiny, visit):
     author.sees("The service is back")
     author.press("Run job")
     author.sees_status("Queued")
+
+
+def test_an_outage_ends_although_its_notice_was_dismissed(tiny, user):
+    user.refusals = ["net::ERR_"]
+    banner = user.page.locator("#offline")
+    user.field("source").fill(tiny)
+    user.page.route("**/*", lambda route: route.abort())
+    user.press("Run job")
+    expect(banner).to_contain_text("out of reach")
+    user.press("Dismiss")
+    user.page.unroute_all(behavior="wait")
+    user.catch_up()
+    expect(banner).to_be_empty()
 
 
 def test_all_works_under_a_proxys_prefix(service, tiny, folder, visit):

@@ -1,5 +1,6 @@
 // Shows the page that the address names. A page gets a signal that aborts when the user leaves it.
 
+import { drafts } from "./form/drafts.js";
 import { currentAddress } from "./lib/address.js";
 import { apiKey, connection } from "./lib/api.js";
 import { h, ignoreStrayClicks } from "./lib/dom.js";
@@ -53,6 +54,7 @@ connection.onOutage = (reason) => {
 
 function lock() {
   apiKey.forget();
+  drafts.dropAll(); // the form opens without a key
   show(keyPage, { onEntered: route });
 }
 const otherTabs = new BroadcastChannel("ckptforge.lock");

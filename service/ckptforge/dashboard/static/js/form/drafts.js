@@ -1,8 +1,9 @@
 // Requests that have not been sent yet. They belong to the tab and outlast a reload.
 //
-// A draft is {origin, isFromHook, request, view, text, isChecked, preset, previews, submission}. `origin` is the job
-// that it was copied from, or empty: each origin has its own draft, so nothing of one job turns up in another's form.
-// `text` is the recipe as it was typed, and `isChecked` says that `request` has caught up with it.
+// A draft is {origin, isFromHook, request, view, text, isChecked, preset, added, previews, submission}. `origin` is the
+// job that it was copied from, or empty: each origin has its own draft, so nothing of one turns up in another's form.
+// `text` is the recipe as it was typed, and `isChecked` says that `request` has caught up with it. `added` is what the
+// preset put in.
 
 import { hasOutput, hasSpentItsCopy, usersLabels } from "../lib/jobs.js";
 import { isSame, parseExactly } from "../lib/json.js";
@@ -17,6 +18,7 @@ export const drafts = {
   find: (id) => kept().find(({ origin, previews }) => origin === id || previews.includes(id)),
   keep: (draft) => sessionStorage.setItem(NAME, JSON.stringify([...besides(draft), draft])),
   drop: (draft) => sessionStorage.setItem(NAME, JSON.stringify(besides(draft))),
+  dropAll: () => sessionStorage.removeItem(NAME),
 };
 
 export const blankDraft = () => ({ origin: "", request: { recipe: {} }, view: "Form", previews: [] });

@@ -5,6 +5,7 @@ import { h } from "../lib/dom.js";
 import { capitalized } from "../lib/format.js";
 import { curlCommand } from "../lib/snippets.js";
 import { button, card, codeBlock, copyButton } from "../parts/widgets.js";
+import { hasUncheckedText } from "./drafts.js";
 
 const CURL_TITLE = "The same request with curl";
 
@@ -15,11 +16,13 @@ const takesAll = (value) =>
 export const routeFor = ({ source, steps } = {}) => (takesAll([source, steps]) ? "v1/batches" : "v1/jobs");
 
 /** `doing` says what the service has been asked and has not answered yet. */
-export function launchBar(recipe, doing, { preview, run }) {
+export function launchBar(draft, doing, { preview, run }) {
+  const { recipe } = draft.request;
+  const danger = hasUncheckedText(draft) ? null : dangerOf(recipe); // the text may name another output by now
   const isBatch = routeFor(recipe) === "v1/batches";
   const promise = isBatch ? "One job for each checkpoint. A preview plans the last." : "A preview writes nothing.";
   return [
-    h("p.muted", { role: "status" }, doing ?? dangerOf(recipe) ?? promise),
+    h("p.muted", { role: "status" }, doing ?? danger ?? promise),
     button("Preview", preview),
     button(isBatch ? "Run batch" : "Run job", run, { class: "primary" }),
   ];

@@ -44,14 +44,23 @@ export const PRESETS = {
 
 const TURNS = { dequantize: -1, quantize: 1 }; // any other step needs plain weights
 
-/** All that the user has entered stays. Only what the `earlier` preset added goes, unless it was changed since. */
-export function withPreset(recipe, name, earlier) {
-  const [added, old] = [structuredClone(PRESETS[name]), PRESETS[earlier] ?? { steps: [] }];
-  const steps = (recipe.steps ?? []).filter((step) => !old.steps.some((other) => isSame(step, other)));
-  for (const step of added.steps.filter(({ op }) => !steps.some((own) => own.op === op))) {
+/**
+ * Gives the new recipe, and what the preset has added to it. All that the user has entered stays.
+ * Only what an `earlier` preset added goes, unless it was changed since.
+ */
+export function withPreset(recipe, name, earlier = { steps: [], output: {} }) {
+  const preset = PRESETS[name];
+  const steps = (recipe.steps ?? []).filter((step) => !earlier.steps.some((other) => isSame(step, other)));
+  const output = filtered(recipe.output, (key, value) => value !== earlier.output[key]);
+  const added = {
+    steps: preset.steps.filter(({ op }) => !steps.some((own) => own.op === op)),
+    output: filtered(preset.output, (key) => !(key in output)),
+  };
+  for (const step of added.steps) {
     const later = steps.findIndex(({ op }) => (TURNS[op] ?? 0) > (TURNS[step.op] ?? 0));
-    steps.splice(later < 0 ? steps.length : later, 0, step);
+    steps.splice(later < 0 ? steps.length : later, 0, { ...step });
   }
-  const own = Object.entries(recipe.output ?? {}).filter(([key, value]) => value !== old.output?.[key]);
-  return { ...recipe, steps, output: { ...added.output, ...Object.fromEntries(own) } };
+  return [{ ...recipe, steps, output: { ...added.output, ...output } }, added];
 }
+
+const filtered = (mapping = {}, keeps) => Object.fromEntries(Object.entries(mapping).filter((pair) => keeps(...pair)));

@@ -37,7 +37,8 @@ export function jobPage({ root, signal, id }) {
   root.append(body, refusal);
 
   async function retry() {
-    location.hash = `#/jobs/${(await post(`${path}/retry`, { headers: retryOnce })).id}`;
+    const next = await post(`${path}/retry`, { headers: retryOnce });
+    if (!signal.aborted) location.hash = `#/jobs/${next.id}`;
   }
 
   const actions = {

@@ -61,7 +61,7 @@ function compose(root, signal, schema, kept, original) {
 
   function drawResults() {
     const request = hasUncheckedText(draft) ? undefined : shortForm(schema, draft.request);
-    update(launch, launchBar(draft.request.recipe, doing, actions));
+    update(launch, launchBar(draft, doing, actions));
     update(curl, curlCard(request, actions.check));
     preview.compareWith(request && (request.recipe ?? {}));
   }
@@ -121,8 +121,8 @@ function compose(root, signal, schema, kept, original) {
   const showView = attempt("Checking…", (_, view) => become({ ...draft, view, text: undefined }));
 
   const choosePreset = attempt("Checking…", (request, preset) => {
-    const recipe = withPreset(request.recipe, preset, draft.preset);
-    const other = { ...draft, preset, text: undefined, request: { ...request, recipe } };
+    const [recipe, added] = withPreset(request.recipe, preset, draft.added);
+    const other = { ...draft, preset, added, text: undefined, request: { ...request, recipe } };
     becomeUndoably(other, `Filled in for “${PRESETS[preset].title}”.`);
   });
 
@@ -133,12 +133,13 @@ function compose(root, signal, schema, kept, original) {
       drafts.keep(draft);
     }),
     run: attempt("Submitting…", async (request) => {
+      const { hash } = location;
       draft.submission ??= idempotency();
       drafts.keep(draft);
       const sent = { body: JSON.stringify(request), headers: draft.submission };
       const { id, jobs } = await post(routeFor(request.recipe), sent);
       drafts.drop(draft);
-      if (location.hash.startsWith("#/new")) location.hash = jobs ? batchAddress(id) : `#/jobs/${id}`;
+      if (location.hash === hash) location.hash = jobs ? batchAddress(id) : `#/jobs/${id}`;
     }),
   };
 

@@ -21,9 +21,13 @@ export function refusals(signal, selector, isShownElsewhere = () => false) {
     element.scrollIntoView({ block: "nearest" });
   }
 
-  async function sayWhenBack(read) {
-    await read("readyz");
-    show(h("div.notice", { role: "status" }, "The service is back. Try again."));
+  /** It goes on after the notice is dismissed, since the banner too waits for an answer. */
+  function sayWhenBack(dismissal) {
+    async function look(read) {
+      await read("readyz");
+      if (!dismissal.aborted) show(h("div.notice", { role: "status" }, "The service is back. Try again."));
+    }
+    poll(signal, look, () => {});
   }
 
   const attempted = (action) => async (argument) => {
@@ -33,7 +37,7 @@ export function refusals(signal, selector, isShownElsewhere = () => false) {
     } catch (problem) {
       if (!(problem instanceof Problem)) throw problem;
       if (!isShownElsewhere(problem)) show(errorNotice(problem));
-      if (problem.isOutage) poll(AbortSignal.any([signal, showing.signal]), sayWhenBack, () => {});
+      if (problem.isOutage) sayWhenBack(showing.signal);
     }
   };
 

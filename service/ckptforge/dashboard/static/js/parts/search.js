@@ -74,17 +74,23 @@ export function fillSearchForm(form) {
   }
 }
 
+/** A link's attributes. Its address is made again on a click, since other filters may have come after it was drawn. */
+const changing = (changes) => ({
+  href: addressWith(changes),
+  onclick: ({ currentTarget }) => currentTarget.setAttribute("href", addressWith(changes)),
+});
+
 /** The tabs by status, and a chip for each filter that has no field. */
 export function filterBar(query) {
   const tabs = [null, ...STATUSES].map((status) => {
-    const href = addressWith({ status: status ? [status] : [] });
-    return h("a", { href, "aria-current": query.get("status") === status && "true" }, capitalized(status ?? "all"));
+    const link = changing({ status: status ? [status] : [] });
+    return h("a", { ...link, "aria-current": query.get("status") === status && "true" }, capitalized(status ?? "all"));
   });
   const chips = [...query]
     .filter(([name]) => ![...IN_FIELDS, "status", "after"].includes(name))
     .map(([name, value]) => {
       const text = `${name.startsWith(LABEL) ? name.slice(LABEL.length) : name}=${value} ×`;
-      return h("a.chip", { href: addressWith({ [name]: [] }), title: "Remove this filter" }, text);
+      return h("a.chip", { ...changing({ [name]: [] }), title: "Remove this filter" }, text);
     });
   return h("header", h("nav.tabs", { "aria-label": "Filter by status" }, tabs), h("div.chips", chips));
 }
