@@ -1,4 +1,4 @@
-"""Six ways to convert a model. Each gives a recipe, and what `from_pretrained` must then find."""
+"""Ways to convert a model. Each gives a recipe, and what `from_pretrained` must then find."""
 
 import re
 import shutil
@@ -14,6 +14,7 @@ from ckptforge_workers import convert
 from ckptforge_workers.engine.forward.inputs import Sampler
 from tests.support.checks import read_model
 from tests.sweep.tiny import build, randomized
+from tests.workers.quantization.kit import bnb_weights
 
 MORE_TOKENS = 29
 POSITION_TABLE = re.compile("position_embeddings?|wpe|embed_positions")
@@ -150,7 +151,33 @@ def image_size(model, base, folder):
     return {"source": base, "steps": [{"op": "interpolate_positions", "image_size": doubled, "tensors": stored}]}, check
 
 
+def near_to(model, error):
+    """Each weight, as its loader decodes it."""
+    wanted = model.state_dict()
+
+    def check(got):
+        found = got.state_dict() | bnb_weights(got)
+        for name, want in wanted.items():
+            value, scale = found[name].float(), found.get(f"{name}_scale")
+            if found[name].dtype == torch.float8_e4m3fn:
+                value = value * scale
+            assert value.shape == want.shape, f"{name} has another shape"
+            assert torch.equal(value, want.float()) or value.dist(want) < error * want.norm(), f"{name} differs"
+
+    return check
+
+
+def quantized(scheme, error):
+    def route(model, base, folder):
+        if not any(isinstance(module, torch.nn.Linear) for module in model.base_model.modules()):
+            raise NoSuchRoute
+        return {"source": base, "steps": [{"op": "quantize", "scheme": scheme}]}, near_to(model, error)
+
+    return route
+
+
 ROUTES = {route.__name__: route for route in (lora, with_base, with_config, vocabulary, positions, image_size)}
+ROUTES |= {"nf4": quantized("nf4", 0.15), "fp8_dynamic": quantized("fp8_dynamic", 0.05)}
 
 
 def outcomes(model_type):

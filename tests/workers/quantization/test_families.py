@@ -57,6 +57,15 @@ def test_weights_that_are_cut_up_on_loading_stay_plain_with_a_warning(tmp_path):
         loaded(forced.folder, type(model))
 
 
+@pytest.mark.parametrize("scheme", ["fp8_dynamic", "fp8_block"])
+def test_a_rule_that_cuts_weights_keeps_fp8_from_loading_even_unused(tmp_path, scheme, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on a GPU
+    model = build("Dinov2Model", {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1})
+    forced = allowed("unloadable", "unsupported_feature", "Use nf4", saved(model, tmp_path / "in"), quantize(scheme))
+    with pytest.raises(ValueError, match="one to many"):
+        loaded(forced.folder, type(model))
+
+
 def test_experts_that_transformers_cannot_build_in_fp8_need_leave(tmp_path, monkeypatch):
     monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on a GPU
     model = build("Lfm2MoeForCausalLM", **WIDE, **EXPERTS, layer_types=["full_attention"], num_dense_layers=0)

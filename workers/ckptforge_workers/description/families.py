@@ -30,7 +30,6 @@ _FAMILIES = {
     "falcon": Traits(fused_layout=BY_HEAD, own_linear_class=True),
     "ctrl hy_v4 hy_v4_vl": Traits(unloadable_as=("fp8_dynamic",)),
     "ergo inkling2 inkling2_text inkling2_loop inkling2_loop_text unlimited_ocr": Traits(unloadable_as=("fp8_block",)),
-    "hrm_text molmo2 molmo3 qianfan_ocr": Traits(unloadable_as=("fp8_dynamic", "fp8_block")),
     "lfm2_moe nemotron_h nemotron_h_omni nllb-moe switch_transformers": Traits(experts_unloadable_as=("fp8_block",)),
     "llama4_text": Traits(splits_quantized_experts=True),
     "lxmert": Traits(counts_from_padding_row=True),

@@ -111,6 +111,11 @@ class Model:
         """Weights that the model's code uses itself, and whose codes it would take for values."""
         return frozenset(self._ask("read"))
 
+    @cached_property
+    def cuts_weights(self) -> bool:
+        """Its loader has a rule that makes several weights of a stored one."""
+        return bool(self._ask("cuts"))
+
     def float32_when_loaded_in(self, dtype: DType) -> frozenset[str]:
         return frozenset(self._ask("float32", built_in=dtype.name))
 

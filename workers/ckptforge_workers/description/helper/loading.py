@@ -31,6 +31,17 @@ def in_float32(model: Any, dtype: str) -> list[str]:
     return [name for name in dtypes if dtypes[name] == torch.float32 or (plan and planned.search(name))]
 
 
+def cuts_weights(model: Any) -> bool:
+    """Whether its loader has a rule that makes several layers' weights of one, used or not."""
+    return any(
+        len(rule.target_patterns) > 1
+        and all(source.endswith(".weight") for source in rule._original_source_patterns)
+        and not any(operation.supports_many_to_many for operation in rule.operations)
+        for rule in get_model_conversion_mapping(model)
+        if isinstance(rule, core.WeightConverter)
+    )
+
+
 def _routes(model: Any, names: Iterable[str], live: dict[str, Any]) -> Iterator[tuple[str, str, Any, str | None]]:
     """Each name, the name that it is loaded under, and the converter and pattern that take it there, if any."""
     mapping = get_model_conversion_mapping(model)

@@ -24,6 +24,8 @@ def reply_to(question: dict[str, Any]) -> dict[str, Any]:
             return {"answer": loading.in_float32(model, question["built_in"])}
         if question["about"] == "read":
             return {"answer": facts.read_directly(model)}
+        if question["about"] == "cuts":
+            return {"answer": loading.cuts_weights(model)}
         if question["about"] == "stored":
             return {"answer": loading.stored_shapes(model)}
         if question["about"] == "renames":

@@ -34,4 +34,5 @@ class Scheme(NamedTuple):
     takes_inputs_first: bool = False  # GPT-2's layers, transposed
     takes_subclasses: bool = False  # of torch's linear layer
     loads_as_stored: bool = False  # transformers then casts no plain weight to the model's dtype
+    loads_cut_weights: bool = False  # transformers can load it where a model has a rule that cuts a weight up
     splits_experts: bool = True  # transformers then wants some models' fused experts one by one

@@ -38,5 +38,6 @@ SCHEMES = {
         takes_experts=False,
         takes_inputs_first=True,
         loads_as_stored=True,
+        loads_cut_weights=True,
     ),
 }

@@ -18,6 +18,8 @@ def require_loadable(view: View, scheme: str, weights: Collection[str], findings
     traits = traits_of(view.checkpoint.config.get("model_type"))
     has_experts = any(".experts." in name for name in weights)
     unloadable = {*traits.unloadable_as, *(traits.experts_unloadable_as if has_experts else ())}
+    if view.model and view.model.cuts_weights:
+        unloadable |= {name for name, each in SCHEMES.items() if not each.loads_cut_weights}
     if view.model and scheme in unloadable:
         others = " or ".join(other for other in SCHEMES if other not in unloadable)
         message = f"transformers cannot run {view.model.class_name} in {scheme}. Use {others}."
