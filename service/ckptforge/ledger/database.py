@@ -115,7 +115,8 @@ def _make_engine(url: str) -> Engine:
     if address.get_backend_name() != "postgresql":
         raise ConversionError("invalid_setting", "CKPTFORGE_DATABASE_URL must be sqlite:///FILE or postgresql://.")
     try:
-        options = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+        defaults = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+        options = {name: value for name, value in defaults.items() if name not in address.query}
         address = address.set(drivername="postgresql+psycopg")
         engine = create_engine(address, hide_parameters=True, pool_pre_ping=True, connect_args=options)
     except ImportError:

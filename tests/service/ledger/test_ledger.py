@@ -1,4 +1,4 @@
-"""Every test here runs on SQLite and on PostgreSQL."""
+"""Every test of a `ledger` runs on SQLite and on PostgreSQL."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -215,3 +215,11 @@ def test_old_jobs_are_pruned_but_not_their_totals(ledger):
     assert [job.id for job in ledger.search.page(Filters()).data] == [waiting, unsent, recent]
     assert execute(ledger, select(func.count()).select_from(events)) == 5
     assert ledger.totals()["jobs", "canceled"] == 3
+
+
+def test_a_urls_own_connection_options_win(postgresql):
+    database = Database(f"{postgresql.new_database()}?connect_timeout=40")
+    with database.reading() as transaction:
+        options = transaction.connection.connection.driver_connection.info.get_parameters()
+    database.engine.dispose()
+    assert (options["connect_timeout"], options["keepalives_idle"]) == ("40", "10")
