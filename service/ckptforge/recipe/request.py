@@ -1,16 +1,37 @@
 """A recipe, with how the service is to run it."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from ckptforge.recipe.fields import Location
 from ckptforge.recipe.recipe import Recipe
 from ckptforge.schemas.fields import Model, not_boolean
 from ckptforge.schemas.jobs import Device
 
+_LABEL_LENGTH = 512
+
+
+def _one_complaint(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Pydantic would make one for each type."""
+    try:
+        return validate(value)
+    except ValidationError:
+        kinds = f"text of at most {_LABEL_LENGTH} characters, a finite number, true or false"
+        raise ValueError(f"A label's value is {kinds}, not {value!r:.40}") from None
+
+
 MetadataKey = Annotated[str, StringConstraints(min_length=1, max_length=64)]
-MetadataValue = Annotated[str, StringConstraints(max_length=512)] | bool | int | float
+_Text = Annotated[str, StringConstraints(max_length=_LABEL_LENGTH)]
+MetadataValue = Annotated[_Text | bool | int | float, WrapValidator(_one_complaint)]
 
 
 class JobRequest(Model):

@@ -104,6 +104,13 @@ def test_a_repeated_request_finds_its_job_once_the_run_has_gone(team):
     assert team.client("alice").submit(recipe, idempotency_key="gone").id == first.id
 
 
+@pytest.mark.parametrize("value", [None, [1], "x" * 513], ids=["null", "list", "long"])
+def test_a_label_of_another_kind_gets_one_complaint_that_shows_it(team, value):
+    with refused("invalid_recipe", f"true or false, not {value!r:.40}") as refusal:
+        team.client("alice").submit({"source": team.folder / "alice"}, metadata={"a": value})
+    assert str(refusal.value).count("metadata") == 1
+
+
 def test_a_job_is_found_by_dates_and_words_as_they_are_typed(team):
     run = save_run(team.folder / "alice" / normalize("NFD", "modèle"), [1])
     batch = team.client("alice").submit_batch({"source": {"uri": run, "checkpoint": "all"}})
