@@ -126,3 +126,25 @@ def test_a_value_keeps_its_line_breaks(user):
     step.get_by_label("value 1").press("Control+End")
     user.page.keyboard.type("end\n")
     assert user.request()["recipe"]["steps"][0]["values"] == {"chat_template": "{{ user }}\n{{ assistant }}\nend\n"}
+
+
+def test_comments_outlast_a_look_at_another_view(user):
+    typed = "# for the paper\nsource: s3://runs/a  # mine\n"
+    text = user.page.get_by_role("textbox", name="Recipe")
+
+    def show(*views):
+        for view in views:
+            user.press(view)
+            expect(user.control(view)).to_have_attribute("aria-pressed", "true")
+
+    show("YAML")
+    text.fill(typed)
+    show("JSON", "Form")
+    user.page.reload()
+    show("YAML")
+    expect(text).to_have_value(typed)
+
+    show("Form")
+    user.field("source").fill("s3://runs/b")
+    show("YAML")
+    expect(text).to_have_value("source: s3://runs/b\n")

@@ -1,9 +1,9 @@
 // Requests that have not been sent yet. They belong to the tab and outlast a reload.
 //
-// A draft is {origin, isFromHook, request, view, text, isChecked, preset, added, previews, submission}. `origin` is the
-// job that it was copied from, or empty: each origin has its own draft, so nothing of one turns up in another's form.
-// `text` is the recipe as it was typed, and `isChecked` says that `request` has caught up with it. `added` is what the
-// preset put in.
+// A draft is {origin, isFromHook, request, view, text, isChecked, typed, preset, added, previews, submission}. `origin`
+// is the job that it was copied from, or empty: each origin has its own draft, so nothing of one turns up in another's
+// form. `text` is the recipe as it was typed, and `isChecked` says that `request` has caught up with it. `typed` has
+// the last text of each view, with the recipe that it meant. `added` is what the preset put in.
 
 import { hasOutput, hasSpentItsCopy, usersLabels } from "../lib/jobs.js";
 import { isSame, parseExactly } from "../lib/json.js";
@@ -38,6 +38,13 @@ function fromItsCheckpoint(job) {
   const isCopy = (key, value) => key === "uri" && value?.startsWith?.(`${job.temporary_copy}/`);
   const text = JSON.stringify(recipe, (key, value) => (isCopy(key, value) ? training.checkpoint : value));
   return { ...job, recipe: parseExactly(text), metadata: Object.fromEntries(usersLabels(job)) };
+}
+
+/** A text comes back as it was typed, comments and all, unless the recipe has changed in another view. */
+export function inView(draft, view, recipe) {
+  const meaning = JSON.stringify(recipe);
+  const typed = { ...draft.typed, [draft.view]: { text: draft.text, meaning } };
+  return { ...draft, view, typed, text: typed[view]?.meaning === meaning ? typed[view].text : undefined };
 }
 
 export const isBlank = ({ request, text }) => !text && isSame(request, blankDraft().request);

@@ -1,6 +1,6 @@
 // Composing, previewing and submitting a job.
 
-import { blankDraft, draftFrom, drafts, hasUncheckedText, isBlank } from "../form/drafts.js";
+import { blankDraft, draftFrom, drafts, hasUncheckedText, inView, isBlank } from "../form/drafts.js";
 import { editor, settle, VIEWS } from "../form/editor.js";
 import { clearFaults, showFaults } from "../form/faults.js";
 import { curlCard, launchBar, routeFor } from "../form/launch.js";
@@ -118,7 +118,7 @@ function compose(root, signal, schema, kept, original) {
       }
     });
 
-  const showView = attempt("Checking…", (_, view) => become({ ...draft, view, text: undefined }));
+  const showView = attempt("Checking…", ({ recipe }, view) => become(inView(draft, view, recipe)));
 
   const choosePreset = attempt("Checking…", (request, preset) => {
     const [recipe, added] = withPreset(request.recipe, preset, draft.added);
