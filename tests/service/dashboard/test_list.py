@@ -31,6 +31,20 @@ def test_filters_and_pages(service, user):
     assert {call.replace(" after", "") for call in calls} == {"/v1/jobs metadata.test results status", "/v1/workers"}
 
 
+def test_the_pager_of_an_earlier_list_does_not_undo_a_search(service, user):
+    ids = queue(service, 21, test="overtaken")
+    user.go("?metadata.test=overtaken")
+    rows, search = user.page.locator("tbody tr"), user.page.get_by_role("searchbox")
+    expect(rows).to_have_count(20)
+    with user.slow_service("**/v1/jobs?*q=*"):
+        search.fill(ids[5])
+        expect(user.page).to_have_url(re.compile(f"q={ids[5]}"))
+        user.press("Older")
+    expect(rows).to_have_count(1)
+    expect(rows).to_have_attribute("data-key", ids[5])
+    expect(search).to_have_value(ids[5])
+
+
 def test_polls_use_etags_and_keep_scroll_and_focus(service, user):
     ids = queue(service, 18, test="focus")
     user.go("?metadata.test=focus")

@@ -1,6 +1,6 @@
 // What the list of jobs and the steps of a run share.
 
-import { addressWith } from "../lib/address.js";
+import { addressWith, currentAddress } from "../lib/address.js";
 import { h } from "../lib/dom.js";
 import { duration, secondsBetween, size } from "../lib/format.js";
 import { progressBar, waitingReason } from "./progress.js";
@@ -26,8 +26,11 @@ export function standing(job) {
 
 export function pager({ data, has_more: hasMore }, query, back, onward) {
   const cursors = query.getAll("after");
+  function onclick(event) {
+    if (String(currentAddress().query) !== String(query)) event.preventDefault(); // another list is on its way
+  }
   const link = (label, after) =>
-    h("a.button.small", { href: after && addressWith({ after }), "aria-disabled": !after && "true" }, label);
+    h("a.button.small", { href: after && addressWith({ after }), "aria-disabled": !after && "true", onclick }, label);
   if (!hasMore && !cursors.length) return null;
   return h(
     "footer",
