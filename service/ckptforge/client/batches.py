@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote
 
 from pydantic import PrivateAttr
 
-from ckptforge.client.connection import Connection
+from ckptforge.client.connection import Connection, id_segment
 from ckptforge.client.jobs import Job
 from ckptforge.client.waiting import wait_for_end
 from ckptforge.errors import ConversionError
@@ -42,10 +41,7 @@ class Batch(schemas.Batch):
 
 
 def batch_path(batch_id: str) -> str:
-    batch_id = batch_id.strip()
-    if not batch_id.strip(".") or "/" in batch_id:  # either would name another route
-        raise ConversionError("not_found", f"{batch_id!r} is not a batch's id.")
-    return f"/v1/batches/{quote(batch_id, errors='replace')}"
+    return f"/v1/batches/{id_segment(batch_id, 'batch')}"
 
 
 def fetch_batch(connection: Connection, method: str, path: str, **options: Any) -> Batch:

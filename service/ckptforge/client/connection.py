@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -40,6 +41,14 @@ def retrying(attempt: Callable[[], T], seconds: float) -> T:
                 raise
             time.sleep(min(left, max(asked, pause * random.uniform(0.5, 1))))
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def id_segment(typed: str, kind: str) -> str:
+    """An id as it stands in a path."""
+    text = typed.strip()
+    if not text.strip(".") or "/" in text:  # either would name another route
+        raise ConversionError("not_found", f"{text!r} is not a {kind}'s id.")
+    return quote(text, errors="replace")
 
 
 class Connection:

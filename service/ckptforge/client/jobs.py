@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 from uuid import uuid4
 
 from pydantic import PrivateAttr
 
 from ckptforge.client import outputs
-from ckptforge.client.connection import Connection
+from ckptforge.client.connection import Connection, id_segment
 from ckptforge.client.downloads import download
 from ckptforge.client.waiting import wait_for_end
 from ckptforge.errors import ConversionError
@@ -86,10 +85,7 @@ class Job(jobs.Job):
 
 
 def job_path(job_id: str) -> str:
-    job_id = job_id.strip()
-    if not job_id.strip(".") or "/" in job_id:  # either would name another route
-        raise ConversionError("not_found", f"{job_id!r} is not a job's id.")
-    return f"/v1/jobs/{quote(job_id, errors='replace')}"
+    return f"/v1/jobs/{id_segment(job_id, 'job')}"
 
 
 def fetch_job(connection: Connection, method: str, path: str, **options: Any) -> Job:

@@ -91,6 +91,15 @@ def test_a_refusal_is_not_repeated(service):
     assert len(requests) == 1
 
 
+@pytest.mark.parametrize("kind", ["job", "batch"])
+def test_an_id_that_would_name_another_route_is_not_sent(service, kind):
+    client, requests = meddled(service, lambda *_: None)
+    for typed in ("", " .. ", "../workers"):
+        with refused("not_found", f"not a {kind}'s id"):
+            getattr(client, kind)(typed)
+    assert not requests
+
+
 def test_an_idempotency_key_gives_the_same_job(client):
     key = uuid4().hex
     assert park(client, idempotency_key=key).id == park(client, idempotency_key=key).id
